@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from .report import DataError
 
-# %% ../../../nbs/api/core/02_arrays.ipynb #c340d606
+# %% ../../../nbs/api/core/02_arrays.ipynb #58c32838
 class _Pickled:
     "Stands in for an array, a scalar or a dtype, and only records what the pickle says of it."
 
@@ -36,6 +36,8 @@ class _ArrayUnpickler(pickle.Unpickler):
             return lambda *arguments: _Pickled(*arguments)
         if (module, name) == ("_codecs", "encode"):  # How protocol 2 spells bytes
             return lambda text, _: text.encode("latin1")
+        if (module, name) == ("__builtin__", "bytes"):  # And empty bytes
+            return lambda: b""
         raise DataError(f"holds a pickled {module}.{name}; only arrays are loaded")
 
 # %% ../../../nbs/api/core/02_arrays.ipynb #8f3d341d

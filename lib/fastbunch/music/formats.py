@@ -92,7 +92,7 @@ def find_pieces(source: Source) -> list[Loader]:
         return _file_pieces(source.read(), os.path.splitext(source.name)[1].lower())
     return _object_pieces(source.data)
 
-# %% ../../../nbs/api/music/06_formats.ipynb #fa67ce29
+# %% ../../../nbs/api/music/06_formats.ipynb #85b20bed
 Part = Literal["merged", "melody", "chords", "both"]
 _MIN_CLEAN_ROWS = 32
 
@@ -124,8 +124,6 @@ class Encoder:
             if self.part == "merged" and not self.clean:
                 return {"merged": piece}
             piece = from_npenc(ids_to_npenc(piece.ids, self.vocab))
-            if self.part != "merged":  # Tokens have no tracks, so they split as a single one does
-                piece = _split_tokens(piece)
         notes = tidy(_merge(piece) if isinstance(piece, dict) else piece)
         if self.part == "merged":
             parts = {"merged": notes}
@@ -175,8 +173,3 @@ class Encoder:
         if self.add_eos and len(ids) and ids[-1] != vocab.eos_idx:
             ids, positions = np.r_[ids, vocab.eos_idx], np.r_[positions, positions[-1]]
         return Tokens(ids, positions, tuple(changes))
-
-
-def _split_tokens(notes: Notes) -> dict[str, Notes]:
-    numbered = split_parts(replace(notes, track=np.zeros_like(notes.track)))
-    return {name: from_npenc(to_npenc(part)) for name, part in numbered.items()}

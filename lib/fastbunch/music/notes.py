@@ -25,7 +25,7 @@ MAX_NOTE_LENGTH = 128
 MAX_PIECE_STEPS = 2**24  # Over three weeks at 120 bpm: only a damaged file is this long
 SEPARATOR = -1  # In an npenc, the "pitch" of a row that moves the clock on
 
-# %% ../../../nbs/api/music/02_notes.ipynb #4d3b224a
+# %% ../../../nbs/api/music/02_notes.ipynb #ef404acb
 @dataclass(frozen=True)
 class Notes:
     "Notes as parallel integer arrays, with times in steps."
@@ -35,14 +35,16 @@ class Notes:
     length: np.ndarray
     track: np.ndarray
     changes: tuple[str, ...] = ()  # What was dropped or mended on the way here, for the report
+    has_tracks: bool = True  # False if `track` only keeps the notes of a unison apart
 
     def __len__(self) -> int:
         return len(self.onset)
 
     def __getitem__(self, index: np.ndarray) -> "Notes":
-        return Notes(self.onset[index], self.pitch[index], self.length[index], self.track[index], self.changes)
+        onset, pitch, length, track = (values[index] for values in (self.onset, self.pitch, self.length, self.track))
+        return Notes(onset, pitch, length, track, self.changes, self.has_tracks)
 
-    def noting(self, count: int, change: str) -> Self:
+    def noting(self, count: int | np.integer, change: str) -> Self:
         "These notes with one more change on record, unless `count` is 0. `{}` in `change` stands for 'N notes'."
         if not count:
             return self
@@ -97,7 +99,7 @@ def to_npenc(notes: Notes) -> np.ndarray:
     keep[::2] = gaps > 0
     return split_gaps(rows.compress(keep, axis=0))
 
-# %% ../../../nbs/api/music/02_notes.ipynb #20527ea7
+# %% ../../../nbs/api/music/02_notes.ipynb #d89f4f7f
 def as_integers(values: npt.ArrayLike, what: str) -> np.ndarray:
     "A copy of `values` as int64. Whole numbers stored as floats or objects are accepted."
     array = np.asarray(values)
@@ -132,7 +134,7 @@ def from_npenc(npenc: npt.ArrayLike) -> Notes:
     order = np.argsort(key, kind="stable")
     track = np.empty_like(order)
     track[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
-    return quantise(onset, pitch, length[is_note], track, STEPS_PER_BEAT)
+    return replace(quantise(onset, pitch, length[is_note], track, STEPS_PER_BEAT), has_tracks=False)
 
 # %% ../../../nbs/api/music/02_notes.ipynb #e92db4b5
 def shorten_silences(notes: Notes) -> Notes:
@@ -145,10 +147,10 @@ def shorten_silences(notes: Notes) -> Notes:
     lead = notes.onset[0] // STEPS_PER_BAR * STEPS_PER_BAR
     return replace(notes, onset=notes.onset - np.cumsum(np.r_[lead, cut]))
 
-# %% ../../../nbs/api/music/02_notes.ipynb #8bfeafdb
+# %% ../../../nbs/api/music/02_notes.ipynb #107ba291
 def split_parts(notes: Notes) -> dict[str, Notes]:
     "The melody and the chords of `notes`."
-    tracks = np.unique(notes.track)
+    tracks = np.unique(notes.track) if notes.has_tracks else np.zeros(1)
     if len(tracks) > 2:
         raise DataError(f"has {len(tracks)} tracks with notes; melody and chords need one or two")
     if len(tracks) == 2:

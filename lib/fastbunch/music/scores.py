@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stream_notes', 'parse_musicxml', 'parse_kern', 'split_abc', 'parse_abc', 'to_stream']
 
-# %% ../../../nbs/api/music/05_scores.ipynb #2642de47
+# %% ../../../nbs/api/music/05_scores.ipynb #ca00a208
 import io
 import re
 import warnings
@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 from xml.etree import ElementTree
 
-from music21 import clef, converter, harmony, instrument, meter, note, stream, tempo
+from music21 import abcFormat, chord, clef, converter, harmony, instrument, meter, note, stream, tempo, tie
 from music21.musicxml.xmlToM21 import MusicXMLImporter
 
 from ..core.files import decode_text
@@ -25,7 +25,7 @@ from ..core.report import DataError
 from .midi import separate_voices
 from .notes import STEPS_PER_BEAT, Notes, quantise
 
-# %% ../../../nbs/api/music/05_scores.ipynb #fc49dce2
+# %% ../../../nbs/api/music/05_scores.ipynb #8353fb45
 _TICKS_PER_BEAT = 10_080  # Divisible by every common tuplet
 
 
@@ -44,13 +44,13 @@ def _part_notes(part: stream.Stream) -> tuple[list[list[int]], int]:
             if all_drums or not isinstance(member, note.Note):
                 n_drums += 1
                 continue
-            pitch, tie = round(member.pitch.ps), member.tie.type if member.tie else None
-            if tie in ("continue", "stop") and tied.get((pitch, onset)):
+            pitch, kind = round(member.pitch.ps), member.tie.type if member.tie else None
+            if kind in ("continue", "stop") and tied.get((pitch, onset)):
                 row = tied[pitch, onset].pop(0)
                 row[2] = end - row[0]
             else:
                 rows.append(row := [onset, pitch, end - onset])
-            if tie in ("start", "continue"):
+            if kind in ("start", "continue"):
                 tied.setdefault((pitch, end), []).append(row)
     return rows, n_drums
 
@@ -114,7 +114,7 @@ def parse_kern(data: bytes) -> Notes:
         raise DataError("the file is cut off: its spines do not end with *-")
     return _parse(partial(converter.parseData, "\n".join(records), format="humdrum"))
 
-# %% ../../../nbs/api/music/05_scores.ipynb #441cc650
+# %% ../../../nbs/api/music/05_scores.ipynb #c21ebaf5
 def split_abc(data: bytes) -> Iterator[str]:
     "The tunes of an ABC file, each with the fields of the file's header."
     text = "\n".join(line.strip() for line in decode_text(data).split("\n"))
@@ -128,6 +128,34 @@ def split_abc(data: bytes) -> Iterator[str]:
         yield f"{version[1] if version else '%abc-2.1'}\n{number}\n{fields}{rest}"
 
 
+def _tie_chords(score: stream.Score, tokens: list[abcFormat.ABCToken]) -> None:
+    written = [token for token in tokens if isinstance(token, abcFormat.ABCChord) and token.subTokens]
+    chords = [each for each in score[chord.Chord] if not isinstance(each, harmony.Harmony)]
+    for token, each in zip(written, chords, strict=False):
+        inner = re.findall(r"[A-Ga-g][,'\d/]*(-?)", token.src.rpartition("[")[2])
+        for member, dash in zip(each.notes, inner, strict=False):
+            if dash or token.tie in ("start", "continue"):
+                if len(written) != len(chords):
+                    raise DataError("has tied chords in bars of the wrong length")
+                member.tie = tie.Tie("start")
+
+
+def _abc_score(text: str) -> stream.Score:
+    handler = abcFormat.ABCFile().readstr(text)
+    score = abcFormat.translate.abcToStreamScore(handler)
+    _tie_chords(score, handler.tokens)
+    for part in score.parts:
+        leading: dict[int, note.Note] = {}  # By line of the stave
+        for element in part.flatten().notes.getElementsNotOfClass(harmony.Harmony):
+            members = getattr(element, "notes", [element])
+            for member in members:
+                if (earlier := leading.get(member.pitch.diatonicNoteNum)) is not None:
+                    leads_on = member.tie is not None and member.tie.type != "stop"
+                    member.pitch, member.tie = earlier.pitch, tie.Tie("continue" if leads_on else "stop")
+            leading = {each.pitch.diatonicNoteNum: each for each in members if each.tie and each.tie.type != "stop"}
+    return score
+
+
 def parse_abc(tune: str) -> Notes:
     "The notes of one ABC tune."
     header, *body = re.split(r"^(?=K:)", tune, maxsplit=1, flags=re.MULTILINE)
@@ -137,7 +165,7 @@ def parse_abc(tune: str) -> Notes:
         header += "L:1/8\n"
     # Words after an empty line are prose, which music21 would play as notes.
     music = "\n".join(block for block in re.split(r"\n\n+", body[0]) if re.search(r"\||^[A-Z]:", block, re.MULTILINE))
-    return _parse(partial(converter.parseData, f"{header}{music}\n", format="abc"))
+    return _parse(partial(_abc_score, f"{header}{music}\n"))
 
 # %% ../../../nbs/api/music/05_scores.ipynb #32d866de
 def to_stream(notes: Notes, bpm: float = 120) -> stream.Score:

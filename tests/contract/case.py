@@ -1,0 +1,59 @@
+"""What the contract suite needs to know about a pipeline.
+
+A pipeline joins the suite with a `Case` subclass called `CASE` in `tests/<pipeline>/case.py`.
+"""
+
+from fastai.data.block import DataBlock
+from fastai.data.transforms import EndSplitter
+
+
+class Case:
+    name = ""
+    n_items = 24
+    read = list_type = block_type = bunch_type = None
+    block_options = {}  # Small sizes, with augmentation left on
+    takes_labels = False  # Whether the block can be the input of a CategoryBlock
+    train_flags = []  # For a quick `fastbunch train`
+
+    def write(self, folder, n_items):
+        """Writes `n_items` distinct items of unequal sizes, a few files at least, into `folder`."""
+        raise NotImplementedError
+
+    def write_bad(self, folder):
+        """Adds one unusable file to `folder`, and returns its path."""
+        raise NotImplementedError
+
+    def learner(self, dls, **options):
+        """The pipeline's learner with a tiny model."""
+        raise NotImplementedError
+
+    @staticmethod
+    def change(item):
+        """Another item, which gives other batches. Must be deterministic."""
+        raise NotImplementedError
+
+    def expected_targets(self, dls, items):
+        """What validation on `items` must score, in order, as one flat tensor. Worked out without the loader."""
+        raise NotImplementedError
+
+    def scored_targets(self, targets):
+        """The same, from the targets that `get_preds` returns."""
+        return targets[targets != -100]
+
+    def use(self, learn):
+        """Calls the pipeline's verb, and returns something that `repr` shows in full and the same every time."""
+        raise NotImplementedError
+
+    def predict_inputs(self, folder):
+        """Arguments for `fastbunch predict MODEL`."""
+        raise NotImplementedError
+
+    def fitted(self, dls):
+        """Whatever the block works out from the data, as plain values; None if it works out nothing."""
+
+    def datablock(self, *other_blocks, **options):
+        options = {"get_items": type(self).read, "splitter": EndSplitter(0.25), **options}
+        return DataBlock(blocks=(self.block_type(**self.block_options), *other_blocks), **options)
+
+    def loaders(self, source, *, declared=None, **options):
+        return self.datablock(**declared or {}).dataloaders(source, **{"bs": 4, "device": "cpu", **options})

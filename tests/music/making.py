@@ -1,0 +1,48 @@
+"""Synthetic music for the tests. MIDI is written with mido, independently of the code under test."""
+
+import io
+
+import mido
+import numpy as np
+
+from fastbunch.music import MusicItem
+
+
+def midi(*tracks, ticks_per_beat=4, kind=1, tempos=()):
+    """A MIDI file. A note is (onset, pitch, length[, channel]) in ticks; a length of None is never released."""
+    file = mido.MidiFile(type=kind, ticks_per_beat=ticks_per_beat)
+    for notes in tracks:
+        events = [(time, 0, mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm))) for time, bpm in tempos]
+        for onset, pitch, length, *channel in notes:
+            where = {"note": pitch, "channel": channel[0] if channel else 0}
+            events.append((onset, 2, mido.Message("note_on", velocity=80, **where)))
+            if length is not None:
+                events.append((onset + length, 1 if length else 3, mido.Message("note_off", **where)))
+        track, now = file.add_track(), 0
+        for time, _, message in sorted(events, key=lambda event: event[:2]):
+            track.append(message.copy(time=time - now))
+            now = time
+    data = io.BytesIO()
+    file.save(file=data)
+    return data.getvalue()
+
+
+def tune(seed, n_notes=None):
+    """A random walk of eighth and quarter notes, as the notes of one track."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.choice([2, 4], n_notes or rng.integers(8, 30))
+    pitches = (64 + rng.integers(-2, 3, len(lengths)).cumsum()).clip(40, 90)
+    return list(zip((lengths.cumsum() - lengths).tolist(), pitches.tolist(), lengths.tolist(), strict=True))
+
+
+def pieces(count):
+    return [MusicItem.from_file(midi(tune(seed))) for seed in range(count)]
+
+
+def item(text):
+    return MusicItem.from_text(f"xxbos xxpad {text}")
+
+
+def body(piece):
+    """The tokens after the prefix."""
+    return " ".join(piece.to_text().split()[2:])

@@ -1,0 +1,182 @@
+import os
+import struct
+
+import numpy as np
+import pytest
+import symusic
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastbunch import DataError, DataWarning
+from fastbunch.music import MusicItem, read_music
+from helpers import quietly, reasons
+from music.making import body, midi, tune
+
+TWO_NOTES = [(0, 60, 4), (4, 62, 4)]
+
+
+def read(data):
+    """The tokens of a file, and what was mended."""
+    with quietly():
+        items = read_music(data, n_workers=0)
+    return body(items[0]), [entry.reason for entry in items.report.repaired]
+
+
+def with_division(data, division):
+    return data[:12] + struct.pack(">H", division) + data[14:]
+
+
+def riff(data):
+    chunks = b"RMID" + b"DISP" + struct.pack("<I", 3) + b"abc\0" + b"data" + struct.pack("<I", len(data)) + data
+    return b"RIFF" + struct.pack("<I", len(chunks)) + chunks
+
+
+@pytest.mark.parametrize(
+    ("data", "tokens", "mended"),
+    [
+        pytest.param(midi([(12, 60, 8)]), "xxsep d12 n60 d8", [], id="notes stay whole over bar lines"),
+        pytest.param(
+            midi([(0, 36, 1, 9), *TWO_NOTES, (4, 38, 1, 9)], kind=0),
+            "n60 d4 xxsep d4 n62 d4",
+            ["dropped 2 notes of drums"],
+            id="melody that coincides with drums",
+        ),
+        pytest.param(
+            midi([(0, 60, 5), (480, 62, 0)], ticks_per_beat=480), "n60 d1 xxsep d4 n62 d1", [], id="very short notes"
+        ),
+        pytest.param(
+            midi([(1, 60, 3), (3, 62, 5)], ticks_per_beat=8), "n60 d1 xxsep d1 n62 d2", [], id="halves round down"
+        ),
+        pytest.param(
+            midi([(0, pitch, 4) for pitch in (20, 21, 108, 109)]),
+            "n108 d4 n21 d4",
+            ["dropped 2 notes outside the piano's range"],
+            id="the piano's outer keys",
+        ),
+        pytest.param(midi([(0, 60, 4), (160, 62, 4)]), "n60 d4 xxsep d160 n62 d4", [], id="gap of 160"),
+        pytest.param(midi([(0, 60, 4), (161, 62, 4)]), "n60 d4 xxsep d160 xxsep d1 n62 d4", [], id="gap of 161"),
+        pytest.param(midi([(0, 60, 4), (320, 62, 4)]), "n60 d4 xxsep d160 xxsep d160 n62 d4", [], id="gap of 320"),
+        pytest.param(midi([(0, 60, 129)]), "n60 d128", ["clipped 1 note to 128 sixteenths"], id="long note"),
+        pytest.param(midi([(0, 60, 2)], [(0, 60, 8)]), "n60 d2 n60 d8", [], id="unison of two tracks"),
+        pytest.param(
+            midi([(0, 60, 2), (0, 60, 8)]),
+            "n60 d8",
+            ["dropped 1 note doubled at the same pitch and time in one track"],
+            id="unison in one track",
+        ),
+        pytest.param(
+            midi([(0, 60, 4), (4, 62, None)]), "n60 d4", ["dropped 1 note with no note-off"], id="never released"
+        ),
+        pytest.param(
+            midi([(0, 60, 4)]).replace(b"\x3c\x50", b"\x3c\xff"),
+            "n60 d4",
+            ["lowered data bytes above 127"],
+            id="velocity 255",
+        ),
+    ],
+)
+def test_reading(data, tokens, mended):
+    assert read(data) == (tokens, mended)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(midi(TWO_NOTES, kind=0), id="type 0"),
+        pytest.param(midi(TWO_NOTES, tempos=[(0, 50), (4, 200)]), id="tempo changes"),
+        pytest.param(riff(midi(TWO_NOTES)), id="RIFF"),
+        pytest.param(midi(TWO_NOTES) + b"\x1a" * 40, id="padding"),
+        pytest.param(midi(TWO_NOTES).replace(b"MTrk", b"XFIH\0\0\0\2abMTrk"), id="unknown chunk"),
+        pytest.param(
+            midi(TWO_NOTES[:1], TWO_NOTES[1:]).replace(b"\0\1\0\2", b"\0\1\0\1", 1), id="too few tracks declared"
+        ),
+        pytest.param(with_division(midi([(0, 60, 500), (500, 62, 500)]), 0xE728), id="SMPTE at 25 fps"),
+        pytest.param(
+            with_division(midi([(0, 60, 1000), (1000, 62, 250)], tempos=[(0, 60), (1000, 240)]), 0xE728),
+            id="SMPTE with tempos",
+        ),
+        pytest.param(with_division(midi([(0, 60, 1199), (1199, 62, 1199)]), 0xE350), id="SMPTE at 29.97 fps"),
+        pytest.param(symusic.Score.from_midi(midi(TWO_NOTES)).to("quarter"), id="symusic score"),
+    ],
+)
+def test_every_container_gives_the_same_notes(data):
+    assert read(data) == ("n60 d4 xxsep d4 n62 d4", [])
+
+
+def test_names_as_people_give_them(tmp_path):
+    for name in ["a.MID", "b.Midi", "c.KAR", "d.rmi", "Frère [1].mid", "._a.mid", "readme.txt"]:
+        (tmp_path / name).write_bytes(midi(TWO_NOTES))
+    assert len(read_music(tmp_path)) == 5
+    assert body(read_music(tmp_path / "readme.txt")[0]) == "n60 d4 xxsep d4 n62 d4"
+
+
+def test_bad_files_among_good_ones_are_skipped_by_name(tmp_path):
+    good, two_tracks = midi(tune(0)), midi(tune(0), tune(1))
+    bad = {
+        "page.mid": (b"\n<!DOCTYPE html><html>404</html>", "web page"),
+        "noise.mid": (bytes(range(200)), "no MThd header"),
+        "empty.mid": (b"", "empty"),
+        "header.mid": (good[:9], "cut off"),
+        "cut.mid": (good[:-9], "cut off in track 1"),
+        "one track short.mid": (two_tracks[: len(good)], "cut off in track 2"),
+        "cut.rmi": (riff(good)[:-9], "cut off"),
+        "drums.mid": (midi([(0, 36, 1, 9)]), "no notes; dropped 1 note of drums"),
+        "silent.mid": (midi([]), "no notes"),
+        "zero.mid": (with_division(good, 0), "zero ticks per quarter"),
+        "smpte.mid": (with_division(good, 0xE700), "0 ticks a frame"),
+        "type2.mid": (midi(TWO_NOTES, TWO_NOTES, kind=2), "type 2"),
+        "endless.mid": (midi([(2**28 - 1, 60, 1)], ticks_per_beat=1), "beyond"),
+    }
+    for name, data in {"a.mid": good, "z.mid": good, **{name: data for name, (data, _) in bad.items()}}.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.warns(DataWarning, match=f"{len(bad)} skipped"):
+        items = read_music(tmp_path)
+    skipped = reasons(items.report.skipped)
+    assert len(items) == 2 and set(skipped) == set(bad)
+    for name, (_, reason) in bad.items():
+        assert reason in skipped[name]
+
+
+def test_a_file_that_kills_the_native_parser_costs_only_itself(tmp_path, monkeypatch):
+    fatal, parse = midi([(0, 77, 7)]), type(symusic.Score).from_midi
+    monkeypatch.setattr(
+        type(symusic.Score),
+        "from_midi",
+        lambda self, data: os._exit(139) if data[14:] == fatal[14:] else parse(self, data),
+    )
+    for seed in range(20):
+        (tmp_path / f"{seed:02}.mid").write_bytes(fatal if seed == 7 else midi(tune(seed)))
+    with quietly():
+        items = read_music(tmp_path, n_workers=1)
+    assert len(items) == 19 and reasons(items.report.skipped) == {"07.mid": "the parser crashed on it"}
+
+
+def test_mutated_files_give_pieces_or_entries():
+    rng, good = np.random.default_rng(0), np.frombuffer(midi(tune(0), tune(1), ticks_per_beat=96), np.uint8)
+    files = [
+        np.where(rng.random(len(good)) < 0.01, rng.integers(0, 256, len(good), np.uint8), good).tobytes()
+        for _ in range(300)
+    ]
+    with quietly():
+        items = read_music(files)
+    assert len(items) + len(items.report.skipped) == 300 and 0 < len(items) < 300
+    assert all(len(item.to_npenc()) for item in items)
+
+
+def test_one_file_warns_of_lost_notes_and_names_itself_in_errors(tmp_path):
+    (tmp_path / "high.mid").write_bytes(midi([(0, 120, 4)]))
+    with pytest.warns(DataWarning, match="high.mid: dropped 1 note"):
+        assert MusicItem.from_file(tmp_path / "high.mid").to_text() == "xxbos xxpad"
+    with pytest.raises(DataError, match="gone.mid: no such file"):
+        MusicItem.from_file(tmp_path / "gone.mid")
+
+
+notes = st.tuples(st.integers(0, 400) | st.integers(0, 6), st.sampled_from([21, 60, 61, 108]), st.integers(1, 128))
+
+
+@given(st.lists(notes, min_size=1, max_size=12))
+def test_any_piece_survives_midi_and_music21(tmp_path, notes):
+    piece = MusicItem.from_file(midi(*([note] for note in notes)))
+    assert np.count_nonzero(piece.to_npenc()[:, 0] >= 0) == len(notes)
+    assert MusicItem.from_file(piece.to_midi(tmp_path / "out.mid")) == piece
+    assert MusicItem.from_file(piece.to_stream()) == piece
