@@ -24,9 +24,8 @@ def main() -> int:
     warnings.filterwarnings("ignore", ".*torch.jit.script")
     warnings.simplefilter("ignore", DataWarning)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "fastai", "numba"))
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {arguments.device}, Python {platform.python_version()}, {versions}"
-    )
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {arguments.device}")
+    print(f"Python {platform.python_version()}, {versions}")
     met = []
     for name in [arguments.name] if arguments.name else PIPELINES:
         module = import_module(f"benchmarks.{name}")

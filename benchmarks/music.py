@@ -45,8 +45,7 @@ def _reading(folder: Path, rounds: int) -> list[bool]:
         "read_music, warm cache": lambda: len(read_music(folder)),
         "limit: reading the files' bytes": lambda: sum(bool(path.read_bytes()) for path in files),
     }
-    targets = {name: 12.0 for name in contenders if name.startswith("MidiTok")}
-    return compare("MIDI files to tokens", "files", contenders, targets, rounds)
+    return compare("MIDI files to tokens", "files", contenders, {"MidiTok REMI, defaults": 12}, rounds)
 
 
 def _batches(folder: Path, device: str, rounds: int) -> list[bool]:

@@ -53,7 +53,7 @@ class _Role:
 def _foreign(pipeline: Pipeline, *harmless: type) -> bool:
     return any(tfm.name != "noop" and type(tfm) not in harmless for tfm in pipeline.fs)
 
-# %% ../../../nbs/api/core/13_loader.ipynb #288ee995
+# %% ../../../nbs/api/core/13_loader.ipynb #9b07e8af
 class PlannedDL(ShowingDL):
     "The base of every fastbunch loader."
 
@@ -190,7 +190,7 @@ class PlannedDL(ShowingDL):
 
     def _items(self) -> ItemList:
         "The list to plan with. Where rows are items, only its lengths matter to the slow path."
-        if self.is_fast or (self.rows_are_items and isinstance(self.dataset.items, self.list_type)):
+        if (self.rows_are_items and isinstance(self.dataset.items, self.list_type)) or self.is_fast:
             return self.dataset.items[: self.n]
         key = None if self.rows_are_items else self.epoch
         if self._packed is None or self._packed[0] != key:
@@ -245,7 +245,7 @@ class PlannedDL(ShowingDL):
     def _fast_batch(self, epoch: Epoch, step: int) -> Batch:
         rows = self._rows(epoch.plan, step)
         batch = tuple(map(torch.from_numpy, self.build(epoch, rows)))
-        if len(self.dataset.tls) == 1:
+        if self.alone or len(self.dataset.tls) == 1:
             return batch
         with seeded_globals(*epoch.seed, step, self.rank):
             indices = epoch.plan.order[rows.slots].tolist()

@@ -66,7 +66,7 @@ def bucketed_plan(lengths: np.ndarray, bs: int, rng: np.random.Generator, drop_l
     n_full = len(order) // bs * bs
     return ItemPlan(np.r_[rng.permutation(order[:n_full].reshape(-1, bs)).ravel(), order[n_full:]], bs)
 
-# %% ../../../nbs/api/core/09_plans.ipynb #338fba3c
+# %% ../../../nbs/api/core/09_plans.ipynb #7c9c13b9
 class StreamPlan(Plan):
     "The items of `order` as one circular stream, read by `bs` rows."
 
@@ -74,16 +74,24 @@ class StreamPlan(Plan):
         self.order, self.width = order, width
         self.bounds = offsets_of(lengths[order])
         self.total = int(self.bounds[-1])
-        self.row_starts = np.arange(bs) * self.total // bs
+        self.n_steps = -(-self.total // (bs * width))
+        self.row_starts, self.first_numbers = np.arange(bs) * self.total // bs, np.arange(bs) * self.n_steps
+        self.block: dict[int, Rows] = {}
 
     def __len__(self) -> int:
-        return -(-self.total // (len(self.row_starts) * self.width))
+        return self.n_steps
 
     def rows(self, step: int) -> Rows:
-        starts = (self.row_starts + step * self.width) % self.total
-        slots = self.bounds.searchsorted(starts, side="right") - 1
-        numbers = np.arange(step, step + len(starts) * len(self), len(self))
-        return Rows(step, slots, starts - self.bounds[slots], np.full(len(starts), step == 0), numbers)
+        if step not in self.block:  # Looking up 64 steps costs little more than looking up one
+            steps = np.arange(step, min(step + 64, self.n_steps))[:, None]
+            starts = (self.row_starts + steps * self.width) % self.total
+            slots = self.bounds[1:].searchsorted(starts.T, "right").T.copy()
+            fresh = np.broadcast_to(steps == 0, slots.shape)
+            rows = map(
+                Rows, steps[:, 0].tolist(), slots, starts - self.bounds[slots], fresh, self.first_numbers + steps
+            )
+            self.block = {each.step: each for each in rows}
+        return self.block[step]
 
 # %% ../../../nbs/api/core/09_plans.ipynb #83e4a033
 class PieceStreamPlan(Plan):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Job', 'Result', 'default_workers', 'map_isolated']
 
-# %% ../../../nbs/api/core/06_workers.ipynb #f1e41290
+# %% ../../../nbs/api/core/06_workers.ipynb #b04548ac
 import faulthandler
+import gc
 import multiprocessing
 import os
 import sys
@@ -18,7 +19,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
-# %% ../../../nbs/api/core/06_workers.ipynb #d7c0ddcf
+# %% ../../../nbs/api/core/06_workers.ipynb #bc1bf129
 _FORK = sys.platform == "linux"
 
 
@@ -28,6 +29,7 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    gc.freeze()  # A collection would touch, and so copy, every object of the parent
     faulthandler.disable()  # A crash belongs in the report, not on the terminal
     threading.Thread(target=end_with_parent, daemon=True).start()
 

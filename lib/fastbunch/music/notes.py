@@ -7,12 +7,13 @@ __all__ = ['STEPS_PER_BEAT', 'STEPS_PER_BAR', 'LOWEST_PITCH', 'HIGHEST_PITCH', '
            'Notes', 'quantise', 'tidy', 'split_gaps', 'to_npenc', 'as_integers', 'check_npenc', 'from_npenc',
            'shorten_silences', 'split_parts']
 
-# %% ../../../nbs/api/music/02_notes.ipynb #323dadb3
+# %% ../../../nbs/api/music/02_notes.ipynb #83cb709e
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import numpy.typing as npt
+from numba import njit
 
 from ..core.report import DataError
 from .vocab import MAX_DURATION
@@ -25,7 +26,7 @@ MAX_NOTE_LENGTH = 128
 MAX_PIECE_STEPS = 2**24  # Over three weeks at 120 bpm: only a damaged file is this long
 SEPARATOR = -1  # In an npenc, the "pitch" of a row that moves the clock on
 
-# %% ../../../nbs/api/music/02_notes.ipynb #ef404acb
+# %% ../../../nbs/api/music/02_notes.ipynb #52cf86ae
 @dataclass(frozen=True)
 class Notes:
     "Notes as parallel integer arrays, with times in steps."
@@ -44,43 +45,79 @@ class Notes:
         onset, pitch, length, track = (values[index] for values in (self.onset, self.pitch, self.length, self.track))
         return Notes(onset, pitch, length, track, self.changes, self.has_tracks)
 
-    def noting(self, count: int | np.integer, change: str) -> Self:
+    def noting(self, count: int, change: str) -> Self:
         "These notes with one more change on record, unless `count` is 0. `{}` in `change` stands for 'N notes'."
         if not count:
             return self
         return replace(self, changes=(*self.changes, change.format(f"{count} note{'s' * int(count != 1)}")))
 
-# %% ../../../nbs/api/music/02_notes.ipynb #95943ea5
+# %% ../../../nbs/api/music/02_notes.ipynb #993a42af
+@njit(cache=True)
+def _to_steps(ticks: np.ndarray, ticks_per_beat: int, least: int) -> bool:
+    "Convert `ticks` in place, and say whether all were in range."
+    for i in range(len(ticks)):
+        steps = (2 * STEPS_PER_BEAT * ticks[i] + ticks_per_beat - 1) // (2 * ticks_per_beat)
+        if ticks[i] < 0 or steps > MAX_PIECE_STEPS:
+            return False
+        ticks[i] = max(steps, least)
+    return True
+
+
 def quantise(
     onset: npt.ArrayLike, pitch: npt.ArrayLike, length: npt.ArrayLike, track: npt.ArrayLike, ticks_per_beat: int
 ) -> Notes:
     "Notes from times in ticks."
-    ticks = np.array([onset, length], np.int64)
-    steps = (2 * STEPS_PER_BEAT * ticks + (ticks_per_beat - 1)) // (2 * ticks_per_beat)
-    if ticks.size and (ticks.min() < 0 or steps.max() > MAX_PIECE_STEPS):
+    notes = Notes(
+        np.array(onset, np.int64), np.array(pitch, np.int64), np.array(length, np.int64), np.array(track, np.int64)
+    )
+    if not (_to_steps(notes.onset, ticks_per_beat, 0) and _to_steps(notes.length, ticks_per_beat, 1)):
         raise DataError(f"a note's time is negative or beyond {MAX_PIECE_STEPS:,} sixteenths")
-    return Notes(steps[0], np.asarray(pitch, np.int64), np.maximum(steps[1], 1), np.asarray(track, np.int64))
+    return notes
 
-# %% ../../../nbs/api/music/02_notes.ipynb #65904f45
+# %% ../../../nbs/api/music/02_notes.ipynb #8b82cba3
+@njit(cache=True)
+def _sort_keys(onset: np.ndarray, pitch: np.ndarray, track: np.ndarray) -> np.ndarray:
+    keys = np.empty(len(onset), np.int64)
+    for i in range(len(keys)):
+        keys[i] = (onset[i] << 31) + (((127 - pitch[i]) & 127) << 24) + track[i]
+    return keys
+
+
+@njit(cache=True)
+def _keep(
+    order: np.ndarray, onset: np.ndarray, pitch: np.ndarray, length: np.ndarray, track: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, int]:
+    "The columns of the notes that stay, then how many were off the piano and how many were clipped."
+    kept, n, last, outside, clipped = np.empty((4, len(order)), np.int64), 0, -1, 0, 0
+    for i in order:
+        if not LOWEST_PITCH <= pitch[i] <= HIGHEST_PITCH:
+            outside += 1
+        elif n and onset[i] == onset[last] and pitch[i] == pitch[last] and track[i] == track[last]:
+            kept[2, n - 1] = max(kept[2, n - 1], length[i])
+        else:
+            kept[0, n], kept[1, n], kept[2, n], kept[3, n] = onset[i], pitch[i], length[i], track[i]
+            n, last = n + 1, i
+    for i in range(n):
+        if kept[2, i] > MAX_NOTE_LENGTH:
+            kept[2, i], clipped = MAX_NOTE_LENGTH, clipped + 1
+    return kept[0, :n], kept[1, :n], kept[2, :n], kept[3, :n], outside, clipped
+
+
 def tidy(notes: Notes) -> Notes:
     "Sort `notes`, keep those that a piano has, clip long ones, and keep the longest of a track's doubled notes."
-    playable = (notes.pitch >= LOWEST_PITCH) & (notes.pitch <= HIGHEST_PITCH)
-    if dropped := len(notes) - np.count_nonzero(playable):
-        notes = notes[playable].noting(dropped, "dropped {} outside the piano's range")
-    key = (notes.onset << 31) + ((127 - notes.pitch) << 24) + notes.track
-    order = np.argsort(key, kind="stable")
-    if doubled := np.count_nonzero(key[order[1:]] == key[order[:-1]]):
-        order = np.lexsort((-notes.length, key))
-        order = order[np.diff(key[order], prepend=-1) != 0]
-    notes = notes[order].noting(doubled, "dropped {} doubled at the same pitch and time in one track")
-    if clipped := np.count_nonzero(notes.length > MAX_NOTE_LENGTH):
-        notes = replace(notes, length=np.minimum(notes.length, MAX_NOTE_LENGTH))
-    return notes.noting(clipped, f"clipped {{}} to {MAX_NOTE_LENGTH} sixteenths")
+    order = _sort_keys(notes.onset, notes.pitch, notes.track).argsort(kind="stable")
+    onset, pitch, length, track, outside, clipped = _keep(order, notes.onset, notes.pitch, notes.length, notes.track)
+    return (
+        Notes(onset, pitch, length, track, notes.changes, notes.has_tracks)
+        .noting(outside, "dropped {} outside the piano's range")
+        .noting(len(order) - outside - len(onset), "dropped {} doubled at the same pitch and time in one track")
+        .noting(clipped, f"clipped {{}} to {MAX_NOTE_LENGTH} sixteenths")
+    )
 
-# %% ../../../nbs/api/music/02_notes.ipynb #a04271a7
+# %% ../../../nbs/api/music/02_notes.ipynb #b9646fd2
 def split_gaps(npenc: np.ndarray) -> np.ndarray:
     "Write each gap above `MAX_DURATION` as several rows, the full ones first."
-    if not len(npenc) or npenc[:, 1].max() <= MAX_DURATION:
+    if not len(npenc) or npenc.max() <= MAX_DURATION:
         return npenc
     counts = np.where(npenc[:, 0] == SEPARATOR, np.maximum(1, -(-npenc[:, 1] // MAX_DURATION)), 1)
     rows = np.repeat(npenc, counts, axis=0)
@@ -89,15 +126,21 @@ def split_gaps(npenc: np.ndarray) -> np.ndarray:
     return rows
 
 
+@njit(cache=True)
+def _interleave(onset: np.ndarray, pitch: np.ndarray, length: np.ndarray) -> np.ndarray:
+    rows, n, now = np.empty((2 * len(onset), 2), np.int64), 0, 0
+    for i in range(len(onset)):
+        if onset[i] > now:
+            rows[n, 0], rows[n, 1] = SEPARATOR, onset[i] - now
+            n, now = n + 1, onset[i]
+        rows[n, 0], rows[n, 1] = pitch[i], length[i]
+        n += 1
+    return rows[:n]
+
+
 def to_npenc(notes: Notes) -> np.ndarray:
     "The npenc of `notes`, which are in order of onset."
-    gaps = notes.onset.copy()
-    gaps[1:] -= notes.onset[:-1]
-    rows = np.empty((2 * len(notes), 2), np.int64)  # A gap before every note; the empty ones are then left out
-    rows[::2, 0], rows[::2, 1], rows[1::2, 0], rows[1::2, 1] = SEPARATOR, gaps, notes.pitch, notes.length
-    keep = np.ones(len(rows), bool)
-    keep[::2] = gaps > 0
-    return split_gaps(rows.compress(keep, axis=0))
+    return split_gaps(_interleave(notes.onset, notes.pitch, notes.length))
 
 # %% ../../../nbs/api/music/02_notes.ipynb #d89f4f7f
 def as_integers(values: npt.ArrayLike, what: str) -> np.ndarray:

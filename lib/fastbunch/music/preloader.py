@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MusicPreloader']
 
-# %% ../../../nbs/api/music/11_preloader.ipynb #70e020bc
+# %% ../../../nbs/api/music/11_preloader.ipynb #83e66f24
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from numba import njit
 
 from ..core.loader import IGNORE, Epoch, PlannedDL
 from ..core.plans import ItemPlan, PieceStreamPlan, Plan, Rows, StreamPlan, bucketed_plan
-from ..core.report import check_count
+from ..core.report import DataError, check_count
 from .item import MusicItem
 from .readers import MusicItemList, pack_music
 from .tokens import positions_of
-from .transforms import RandomTranspose, ToMusicItem
+from .transforms import ToMusicItem, check_transposition, draw_shifts
 from .vocab import STANDARD_VOCAB, MusicVocab, translation
 
-# %% ../../../nbs/api/music/11_preloader.ipynb #9a7a042b
+# %% ../../../nbs/api/music/11_preloader.ipynb #bce9ff26
 class _Pieces(NamedTuple):
     "The pieces of an epoch, by slot."
 
@@ -33,23 +33,7 @@ class _Pieces(NamedTuple):
     table_of: np.ndarray
 
 
-@njit(cache=True, nogil=True, boundscheck=True)
-def _read_row(
-    pieces: _Pieces, slot: int, offset: int, ring: bool, backwards: bool, ids: np.ndarray, positions: np.ndarray
-) -> int:
-    "Fill `ids` and `positions` from one point onwards, and return how many tokens there were."
-    filled = 0
-    while True:
-        start, length, table = pieces.starts[slot], pieces.lengths[slot], pieces.tables[pieces.table_of[slot]]
-        count = min(length - offset, len(ids) - filled)
-        first, direction = (start + length - 1 - offset, -1) if backwards else (start + offset, 1)
-        for i in range(count):
-            ids[filled + i] = table[pieces.ids[first + i * direction]]
-            positions[filled + i] = pieces.positions[first + i * direction]
-        filled += count
-        if filled == len(ids) or not ring:
-            return filled
-        slot, offset = (slot + 1) % len(pieces.starts), 0
+_u = np.uint64  # An unsigned index spares numba its test for a negative one, which lets it vectorise the loop
 
 
 @njit(cache=True, nogil=True)
@@ -64,30 +48,44 @@ def _gather(
     pad: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "Ids, positions, and targets that are `lead` tokens ahead."
-    shape = (len(slots), width)
+    stored_ids, stored_positions, starts, lengths, tables, table_of = pieces
+    shape, last_id = (len(slots), width), np.uint16(tables.shape[1] - 1)
     ids, positions, targets = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(shape, np.int64)
-    row_ids, row_positions = np.empty(width + lead, np.int64), np.empty(width + lead, np.int64)
+    tokens = np.empty(width + lead, tables.dtype)  # One row, and what follows it
     for row in range(len(slots)):
-        filled = _read_row(pieces, slots[row], offsets[row], ring, backwards, row_ids, row_positions)
-        row_ids[filled:], row_positions[filled:] = pad, 0
+        slot, offset, filled = slots[row], offsets[row], 0
+        while filled < len(tokens):
+            count, table = min(lengths[slot] - offset, len(tokens) - filled), _u(table_of[slot])
+            first = starts[slot] + (lengths[slot] - 1 - offset if backwards else offset)
+            for i in range(count):  # The cap keeps a damaged id from reading past the table
+                stored = np.uint16(stored_ids[_u(first - i if backwards else first + i)])
+                tokens[_u(filled + i)] = tables[table, min(stored, last_id)]
+            for i in range(min(count, width - filled)):
+                positions[row, _u(filled + i)] = stored_positions[_u(first - i if backwards else first + i)]
+            filled, slot, offset = filled + count, (slot + 1) % len(starts), 0
+            if not ring:
+                break
+        for i in range(filled, width):
+            tokens[i], positions[row, i] = pad, 0
         for i in range(width):
-            ids[row, i], positions[row, i] = row_ids[i], row_positions[i]
-        row_ids[filled:] = IGNORE
+            ids[row, i] = tokens[i]
+        for i in range(filled, len(tokens)):
+            tokens[i] = IGNORE
         for i in range(width):
-            targets[row, i] = row_ids[lead + i]
+            targets[row, i] = tokens[_u(lead + i)]
     return ids, positions, targets
 
-# %% ../../../nbs/api/music/11_preloader.ipynb #8b7ce9a7
+# %% ../../../nbs/api/music/11_preloader.ipynb #704cf81f
 def _shift_tables(items: MusicItemList, vocab: MusicVocab, shifts: np.ndarray) -> np.ndarray:
     "For each of `shifts`, the id in `vocab` that each id of `items` becomes."
     used = np.empty(0, np.int64)
-    if not set(items.vocab.itos) <= set(vocab.itos):
+    if items.vocab != vocab and not set(items.vocab.itos) <= set(vocab.itos):
         used = np.concatenate([np.unique(item.ids) for item in items])
-    tables = np.tile(translation(items.vocab, vocab, used), (len(shifts), 1))
+    tables = translation(items.vocab, vocab, used).astype(np.int16)[None].repeat(len(shifts), 0)
     tables[:, items.vocab.note_ids] = vocab.note_ids[(np.arange(128) + shifts[:, None]).clip(0, 127)]
     return tables
 
-# %% ../../../nbs/api/music/11_preloader.ipynb #62a6fc1c
+# %% ../../../nbs/api/music/11_preloader.ipynb #56752c33
 class MusicPreloader(PlannedDL):
     "Batches of `(ids, positions, next ids)`. `MusicBlock` describes the options."
 
@@ -111,7 +109,7 @@ class MusicPreloader(PlannedDL):
         check_count("y_offset", y_offset, 0)
         self.bptt, self.y_offset, self.backwards, self.encode_position = bptt, y_offset, backwards, encode_position
         self.transpose_range, self.transpose_p = transpose_range, transpose_p
-        self._transposer()  # Checks the two options
+        check_transposition((0, 0) if transpose_range is None else transpose_range, transpose_p)
         dataset = self._as_datasets(dataset, split_idx=0)
         self.vocab: MusicVocab = vocab or getattr(dataset.tls[0].tfms, "vocab", STANDARD_VOCAB)
         self.n_inputs, self.pad_values = 1 + encode_position, (self.vocab.pad_idx,)
@@ -120,9 +118,6 @@ class MusicPreloader(PlannedDL):
     @property
     def rows_are_items(self) -> bool:  # type: ignore[override]
         return self.is_test or not self.alone
-
-    def _transposer(self) -> RandomTranspose:
-        return RandomTranspose((0, 0) if self.transpose_range is None else self.transpose_range, self.transpose_p)
 
     def pack(self, items: Sequence[MusicItem]) -> MusicItemList:
         for item in items:
@@ -146,11 +141,13 @@ class MusicPreloader(PlannedDL):
         ordered, shifts = items[plan.order], np.zeros(len(plan.order), np.int64)
         if self.training and self.transpose_range is not None and len(ordered):
             ranges, rows, _ = ordered.column("pitch_range")
-            shifts = self._transposer().draw(ranges[rows, 0], ranges[rows, 1], rng)
-        in_use, table_of = np.unique(shifts, return_inverse=True)
+            shifts = draw_shifts(ranges[rows], self.transpose_range, self.transpose_p, rng)
+        lowest = shifts.min(initial=0)
         ids, starts, lengths = ordered.column("ids")
-        tables = _shift_tables(ordered, self.vocab, in_use)
-        return _Pieces(ids, ordered.column("positions")[0], starts, lengths, tables, table_of)
+        tables = _shift_tables(ordered, self.vocab, np.arange(lowest, shifts.max(initial=0) + 1))
+        if (positions := ordered.column("positions")[0]).shape != ids.shape:
+            raise DataError("The item list is damaged: its ids and positions differ in length")
+        return _Pieces(ids, positions, starts, lengths, tables, shifts - lowest)
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: ids, positions if they are on, and targets if the block stands alone."

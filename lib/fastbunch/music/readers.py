@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MusicItemList', 'pack_music', 'read_music', 'demo_files', 'demo_items']
 
-# %% ../../../nbs/api/music/09_readers.ipynb #56be5699
+# %% ../../../nbs/api/music/09_readers.ipynb #ba3d0246
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from importlib import import_module
@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from numba import njit
 
 from ..core.items import ItemList, content_keys
 from ..core.reading import Source, read_items
@@ -20,15 +21,25 @@ from ..core.report import Errors, Report, cause
 from ..core.store import Record, Store, pack
 from .formats import SCORE_SUFFIXES, SUFFIXES, Encoder, Loader, Part, Tokens, find_pieces
 from .item import MusicItem
-from .midi import warm_up
+from .midi import write_midi
+from .notes import from_npenc
 from .vocab import STANDARD_VOCAB, MusicVocab
 
-# %% ../../../nbs/api/music/09_readers.ipynb #a0bcef1d
+# %% ../../../nbs/api/music/09_readers.ipynb #d1cd4620
+@njit(cache=True)
+def _shape(ids: np.ndarray, pitch_of: np.ndarray, steps_of: np.ndarray) -> tuple[np.ndarray, int, int]:
+    "The tokens in no key and no vocabulary, then the lowest and the highest pitch."
+    shape, low, high = np.empty(len(ids), np.int16), 127, 0
+    for token in ids:
+        if pitch_of[token] >= 0:
+            low, high = min(low, pitch_of[token]), max(high, pitch_of[token])
+    for i, token in enumerate(ids):
+        shape[i] = pitch_of[token] - low if pitch_of[token] >= 0 else 256 + steps_of[token]
+    return shape, low, high
+
+
 def _record(source: str, ids: np.ndarray, positions: np.ndarray | None, vocab: MusicVocab) -> Record:
-    pitches = vocab.pitch_of[ids]
-    sounding = pitches[pitches >= 0]
-    low, high = (sounding.min(), sounding.max()) if len(sounding) else (127, 0)
-    shape = np.concatenate([sounding - low, vocab.steps_of[ids]]).astype("<i2")
+    shape, low, high = _shape(ids, vocab.pitch_of, vocab.steps_of)
     return {
         "source": source,
         "keys": content_keys(shape),
@@ -63,7 +74,7 @@ def pack_music(items: Sequence[MusicItem], vocab: MusicVocab) -> MusicItemList:
     records = [_record(item.source, item.with_vocab(vocab).ids, item.positions, vocab) for item in items]
     return MusicItemList(Store(pack(records), {"vocab": vocab.itos}))
 
-# %% ../../../nbs/api/music/09_readers.ipynb #494be885
+# %% ../../../nbs/api/music/09_readers.ipynb #958f0f2f
 _PARSER_VERSION = 1  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
 
@@ -86,7 +97,7 @@ def _parse(encode: Encoder, source: Source, report: Report) -> Iterator[Record]:
         records, changes = [], next(iter(parts.values())).changes
         for part, tokens in parts.items():
             record = _record(f"{name}#{part}" if len(parts) > 1 else name, tokens.ids, tokens.positions, encode.vocab)
-            low, high = record["pitch_range"][0]
+            low, high = record["pitch_range"][0].tolist()
             if low <= high or encode.vocab.mask_idx in tokens.ids:
                 records.append(record)
             else:
@@ -94,15 +105,16 @@ def _parse(encode: Encoder, source: Source, report: Report) -> Iterator[Record]:
                 report.skip(record["source"], "; ".join([what, *changes]))
         for change in changes if records else ():
             report.repair(name, change)
-        yield from ({**record, "keys": np.concatenate([each["keys"] for each in records])} for record in records)
+        if len(records) > 1:
+            records = [{**record, "keys": np.concatenate([each["keys"] for each in records])} for record in records]
+        yield from records
 
 
 def _load_parsers(sources: list[Source]) -> None:
-    suffixes = {"." + source.name.rpartition(".")[2].lower() for source in sources if source.data is None}
-    if suffixes.intersection(SCORE_SUFFIXES):
+    "Load music21 and the compiled code once, so that forked workers need not each do so."
+    if any(source.name.lower().endswith(SCORE_SUFFIXES) for source in sources):
         import_module("fastbunch.music.scores")
-    if suffixes.difference(SCORE_SUFFIXES, [".npy"]):
-        warm_up()
+    list(_parse(Encoder(), Source("", write_midi(from_npenc([[60, 4]]))), Report()))
 
 # %% ../../../nbs/api/music/09_readers.ipynb #e65f80c8
 def read_music(

@@ -5,36 +5,53 @@
 # %% auto #0
 __all__ = ['FIRST_TOKENS', 'npenc_to_ids', 'positions_of', 'check_ids', 'is_music', 'check_pairs', 'ids_to_npenc']
 
-# %% ../../../nbs/api/music/03_tokens.ipynb #ca4ef18d
+# %% ../../../nbs/api/music/03_tokens.ipynb #98c43f4f
 import numpy as np
 import numpy.typing as npt
+from numba import njit
 
 from ..core.report import DataError
 from .notes import SEPARATOR, as_integers
 from .vocab import MAX_DURATION, MusicVocab
 
-# %% ../../../nbs/api/music/03_tokens.ipynb #179bd807
+# %% ../../../nbs/api/music/03_tokens.ipynb #3d7a1ca5
 FIRST_TOKENS = {"merged": "xxbos", "melody": "xxmseq", "chords": "xxcseq"}
+
+
+@njit(cache=True)
+def _spell(npenc: np.ndarray, note_ids: np.ndarray, duration_ids: np.ndarray, sep_id: int, ids: np.ndarray) -> int:
+    "Write the pairs after the prefix of `ids`. Returns the first length that has no token, or 0."
+    for row in range(len(npenc)):
+        pitch, length = npenc[row, 0], npenc[row, 1]
+        if length > MAX_DURATION:
+            return length
+        ids[2 + 2 * row], ids[3 + 2 * row] = sep_id if pitch == SEPARATOR else note_ids[pitch], duration_ids[length]
+    return 0
 
 
 def npenc_to_ids(npenc: np.ndarray, vocab: MusicVocab, *, part: str = "merged", add_eos: bool = False) -> np.ndarray:
     "The ids of a checked `npenc` whose long gaps have been split."
-    if len(npenc) and npenc[:, 1].max() > MAX_DURATION:
-        raise DataError(f"a note of {npenc[:, 1].max()} sixteenths is longer than the longest token, d{MAX_DURATION}")
-    end = 2 + 2 * len(npenc)
-    ids = np.full(end + add_eos, vocab.eos_idx)
-    ids[:2] = vocab.stoi[FIRST_TOKENS[part]], vocab.pad_idx
-    ids[2:end:2] = np.where(npenc[:, 0] == SEPARATOR, vocab.sep_idx, vocab.note_ids[npenc[:, 0]])
-    ids[3:end:2] = vocab.duration_ids[npenc[:, 1]]
+    ids = np.empty(2 + 2 * len(npenc) + add_eos, np.int64)
+    ids[-1] = vocab.eos_idx  # Overwritten unless there is room for it
+    ids[0], ids[1] = vocab.stoi[FIRST_TOKENS[part]], vocab.pad_idx
+    if length := _spell(np.ascontiguousarray(npenc), vocab.note_ids, vocab.duration_ids, vocab.sep_idx, ids):
+        raise DataError(f"a note of {length} sixteenths is longer than the longest token, d{MAX_DURATION}")
     return ids
 
-# %% ../../../nbs/api/music/03_tokens.ipynb #0fa263bc
+# %% ../../../nbs/api/music/03_tokens.ipynb #d27d93ab
+@njit(cache=True)
+def _clock(ids: np.ndarray, steps_of: np.ndarray, sep_id: int) -> np.ndarray:
+    positions, now = np.empty(len(ids), np.int64), 0
+    for i in range(len(ids)):
+        positions[i] = now
+        if i and ids[i - 1] == sep_id:
+            now += max(steps_of[ids[i]], 0)
+    return positions
+
+
 def positions_of(ids: np.ndarray, vocab: MusicVocab) -> np.ndarray:
     "The step at which each token stands."
-    advance = np.zeros(len(ids), np.int64)
-    separators = np.flatnonzero(ids[:-2] == vocab.sep_idx)
-    advance[separators + 2] = np.maximum(vocab.steps_of[ids[separators + 1]], 0)
-    return advance.cumsum()
+    return _clock(np.ascontiguousarray(ids), vocab.steps_of, vocab.sep_idx)
 
 # %% ../../../nbs/api/music/03_tokens.ipynb #825954b9
 def check_ids(ids: npt.ArrayLike, vocab: MusicVocab) -> np.ndarray:
