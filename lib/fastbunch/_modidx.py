@@ -581,6 +581,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastbunch/music/preloader.py'),
                                            'fastbunch.music.preloader.MusicPreloader.rows_are_items': ( 'api/music/preloader.html#musicpreloader.rows_are_items',
                                                                                                         'fastbunch/music/preloader.py'),
+                                           'fastbunch.music.preloader.MusicPreloader.vocab': ( 'api/music/preloader.html#musicpreloader.vocab',
+                                                                                               'fastbunch/music/preloader.py'),
                                            'fastbunch.music.preloader._Pieces': ( 'api/music/preloader.html#_pieces',
                                                                                   'fastbunch/music/preloader.py'),
                                            'fastbunch.music.preloader._gather': ( 'api/music/preloader.html#_gather',

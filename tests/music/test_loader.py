@@ -5,6 +5,7 @@ import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock
 from fastai.data.transforms import ColReader, EndSplitter, RegexLabeller, get_files, parent_label
+from fastai.interpret import ClassificationInterpretation
 from fastai.learner import Learner, load_learner
 from hypothesis import given
 from hypothesis import strategies as st
@@ -277,6 +278,8 @@ def test_a_classifier_from_stock_parts(genres, declared):
         "low",
         "high",
     ]
+    assert ClassificationInterpretation.from_learner(learn).confusion_matrix().tolist() == [[2, 0], [0, 1]]
+    assert (dls.vocab[0], list(dls.vocab[1])) == (MusicVocab(), ["high", "low"])
     learn.show_results(shuffle=False)
     assert plt.gcf().axes[0].get_title() == "high (predicted: high)"
     with pytest.raises(ValueError, match="next token"):

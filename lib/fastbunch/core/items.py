@@ -36,7 +36,7 @@ def content_keys(*contents: np.ndarray) -> np.ndarray:
     "A 64-bit hash of each of `contents`, the same on every machine."
     return np.frombuffer(b"".join(hashlib.blake2b(part.tobytes(), digest_size=8).digest() for part in contents), "<u8")
 
-# %% ../../../nbs/api/core/04_items.ipynb #9787bb29
+# %% ../../../nbs/api/core/04_items.ipynb #22508afe
 ItemType = TypeVar("ItemType", bound=Item)
 
 
@@ -99,6 +99,8 @@ class ItemList(Generic[ItemType]):
     @classmethod
     def load(cls, path: FilePath) -> Self:
         "Map a list that `save` wrote."
+        if cls is ItemList:
+            raise TypeError("Call load on the pipeline's own list, such as MusicItemList")
         store = open_store(path)
         if store.meta.get("kind") != cls.kind:
             raise DataError(f"{os.fspath(path)}: holds {store.meta.get('kind')} items, not {cls.kind}")

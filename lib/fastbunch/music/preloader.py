@@ -85,7 +85,7 @@ def _shift_tables(items: MusicItemList, vocab: MusicVocab, shifts: np.ndarray) -
     tables[:, items.vocab.note_ids] = vocab.note_ids[(np.arange(128) + shifts[:, None]).clip(0, 127)]
     return tables
 
-# %% ../../../nbs/api/music/11_preloader.ipynb #56752c33
+# %% ../../../nbs/api/music/11_preloader.ipynb #cc21738d
 class MusicPreloader(PlannedDL):
     "Batches of `(ids, positions, next ids)`. `MusicBlock` describes the options."
 
@@ -111,9 +111,16 @@ class MusicPreloader(PlannedDL):
         self.transpose_range, self.transpose_p = transpose_range, transpose_p
         check_transposition((0, 0) if transpose_range is None else transpose_range, transpose_p)
         dataset = self._as_datasets(dataset, split_idx=0)
-        self.vocab: MusicVocab = vocab or getattr(dataset.tls[0].tfms, "vocab", STANDARD_VOCAB)
-        self.n_inputs, self.pad_values = 1 + encode_position, (self.vocab.pad_idx,)
+        self.token_vocab: MusicVocab = vocab or getattr(dataset.tls[0].tfms, "vocab", STANDARD_VOCAB)
+        self._options["vocab"] = self.token_vocab  # So that derived loaders have it too
+        self.n_inputs, self.pad_values = 1 + encode_position, (self.token_vocab.pad_idx,)
         super().__init__(dataset, bs, **options)
+
+    @property
+    def vocab(self) -> Any:
+        "The `MusicVocab`. Beside a `CategoryBlock`, a list of that and the classes, as for text in fastai."
+        classes = [block.vocab for block in self.other_blocks if hasattr(block, "vocab")]
+        return [self.token_vocab, *classes] if classes else self.token_vocab
 
     @property
     def rows_are_items(self) -> bool:  # type: ignore[override]
@@ -123,7 +130,7 @@ class MusicPreloader(PlannedDL):
         for item in items:
             if not isinstance(item, MusicItem):
                 raise TypeError(f"The transforms of a MusicBlock must give a MusicItem, not a {type(item).__name__}")
-        return pack_music(items, self.vocab)
+        return pack_music(items, self.token_vocab)
 
     def plan(self, items: MusicItemList, rng: np.random.Generator) -> Plan:
         "The layout of an epoch."
@@ -144,7 +151,7 @@ class MusicPreloader(PlannedDL):
             shifts = draw_shifts(ranges[rows], self.transpose_range, self.transpose_p, rng)
         lowest = shifts.min(initial=0)
         ids, starts, lengths = ordered.column("ids")
-        tables = _shift_tables(ordered, self.vocab, np.arange(lowest, shifts.max(initial=0) + 1))
+        tables = _shift_tables(ordered, self.token_vocab, np.arange(lowest, shifts.max(initial=0) + 1))
         if (positions := ordered.column("positions")[0]).shape != ids.shape:
             raise DataError("The item list is damaged: its ids and positions differ in length")
         return _Pieces(ids, positions, starts, lengths, tables, shifts - lowest)
@@ -154,19 +161,21 @@ class MusicPreloader(PlannedDL):
         pieces, ring = epoch.tables, isinstance(epoch.plan, StreamPlan)
         width = pieces.lengths[rows.slots].max() if isinstance(epoch.plan, ItemPlan) else self.bptt
         arrays = _gather(
-            pieces, rows.slots, rows.offsets, width, self.y_offset, ring, self.backwards, self.vocab.pad_idx
+            pieces, rows.slots, rows.offsets, width, self.y_offset, ring, self.backwards, self.token_vocab.pad_idx
         )
         return arrays[: self.n_inputs] + arrays[2:] * self.alone
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[MusicItem, ...]:
         "The tokens of a row without its padding, in playing order; then its targets, at the times of the inputs."
         forwards = slice(None, None, -1 if self.backwards else 1)
-        length = max(2, np.flatnonzero(inputs[0] != self.vocab.pad_idx).max(initial=0) + 1)
+        length = max(2, np.flatnonzero(inputs[0] != self.token_vocab.pad_idx).max(initial=0) + 1)
         ids = inputs[0][:length]
-        positions = inputs[1][:length] if self.encode_position else positions_of(ids[forwards], self.vocab)[forwards]
-        items = [MusicItem(ids[forwards], positions[forwards], vocab=self.vocab)]
+        positions = (
+            inputs[1][:length] if self.encode_position else positions_of(ids[forwards], self.token_vocab)[forwards]
+        )
+        items = [MusicItem(ids[forwards], positions[forwards], vocab=self.token_vocab)]
         for target in targets:
             scored = np.flatnonzero(target[:length] != IGNORE)
             times = positions[np.minimum(scored + self.y_offset, len(ids) - 1)]
-            items.append(MusicItem(target[scored][forwards], times[forwards], vocab=self.vocab))
+            items.append(MusicItem(target[scored][forwards], times[forwards], vocab=self.token_vocab))
         return tuple(items)

@@ -83,7 +83,7 @@ class RandomTranspose(Transform):
             int(draw_shifts(np.array([[pitches.min(), pitches.max()]]), self.semitones, self.p, rng)[0])
         )
 
-# %% ../../../nbs/api/music/10_transforms.ipynb #04dbac19
+# %% ../../../nbs/api/music/10_transforms.ipynb #600c1c64
 class BatchFunctions(Transform):
     "Applies functions to the whole batch, in order."
 
@@ -95,7 +95,7 @@ class BatchFunctions(Transform):
         self.wants_vocab = ["vocab" in inspect.signature(function).parameters for function in functions]
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        self.vocab = items.vocab
+        self.vocab = items.token_vocab
         for function in self.functions:
             if isinstance(function, Transform):
                 function.setup(items, train_setup)

@@ -1,0 +1,64 @@
+"""Rules that hold for the whole code base."""
+
+import ast
+import re
+import shutil
+from importlib.util import resolve_name
+
+import pytest
+
+from check_export import differences
+from fastbunch.cli import PIPELINES
+from fastbunch.music import MusicItem
+from helpers import ROOT, python
+from music.case import MusicCase
+
+PACKAGE = ROOT / "lib" / "fastbunch"
+MAY_IMPORT = {"core": {"core"}, "layers": {"core", "layers"}} | {name: {"core", "layers", name} for name in PIPELINES}
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_nothing_imports_upwards_or_sideways(package):
+    imported = {
+        resolve_name("." * node.level + (node.module or ""), f"fastbunch.{package}")
+        for path in (PACKAGE / package).glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ImportFrom)
+    }
+    assert imported and {name.split(".")[1] for name in imported if name.startswith("fastbunch")} <= MAY_IMPORT[package]
+
+
+def test_importing_patches_nothing_in_fastai():
+    script = f"""
+import fastai.callback.all, fastai.data.all as data, fastai.learner, fastai.text.data, importlib
+owners = [fastai.learner.Learner, data.DataLoader, data.TfmdDL, data.DataLoaders, data.Datasets, data.DataBlock]
+def state():
+    dispatched = [data.show_batch, data.show_results, *filter(None, [getattr(data.ToTensor, "encodes", None)])]
+    methods = [len(each.methods) for each in dispatched]
+    return [dict(vars(owner)) for owner in owners], list(data.defaults.callbacks), methods
+before = state()
+for name in {PIPELINES!r}:
+    importlib.import_module(f"fastbunch.{{name}}.commands")
+print(state() == before)
+"""
+    assert python("-c", script).strip() == "True"
+
+
+def test_the_export_check_sees_edits_and_leftovers(tmp_path):
+    (tmp_path / "nbs").mkdir()
+    (tmp_path / "lib" / "fastbunch" / "core").mkdir(parents=True)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copy(ROOT / "nbs" / "api" / "core" / "00_report.ipynb", tmp_path / "nbs")
+    for name in ("report.py", "leftover.py"):
+        (tmp_path / "lib" / "fastbunch" / "core" / name).write_text("edited = True\n")
+    assert {"lib/fastbunch/core/report.py", "lib/fastbunch/core/leftover.py"} <= set(differences(tmp_path))
+
+
+def test_the_readme_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "midi").mkdir()
+    MusicCase().write(tmp_path / "midi", 20)
+    intro = MusicItem.from_file(shutil.copy("midi/tune000.mid", "intro.mid"))
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(example, {})
+    assert MusicItem.from_file("out.mid").to_text().startswith(intro.to_text())
