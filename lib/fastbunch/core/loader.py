@@ -53,7 +53,7 @@ class _Role:
 def _foreign(pipeline: Pipeline, *harmless: type) -> bool:
     return any(tfm.name != "noop" and type(tfm) not in harmless for tfm in pipeline.fs)
 
-# %% ../../../nbs/api/core/13_loader.ipynb #9b07e8af
+# %% ../../../nbs/api/core/13_loader.ipynb #b37e1629
 class PlannedDL(ShowingDL):
     "The base of every fastbunch loader."
 
@@ -116,6 +116,10 @@ class PlannedDL(ShowingDL):
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: the inputs, then the targets if the block is `alone`."
         raise NotImplementedError
+
+    def transform_batch(self, batch: Batch, epoch: Epoch, step: int) -> Batch:
+        "Run the batch transforms of one step, on the device. Override it to seed those that are random."
+        return self.after_batch(batch)
 
     # What a pipeline can ask
 
@@ -288,7 +292,7 @@ class PlannedDL(ShowingDL):
             if batch is not None:
                 self.position = epoch.plan, step
                 batch = send(batch, self.device)
-                yield self.after_batch(batch) if transforms else batch
+                yield self.transform_batch(batch, epoch, step) if transforms else batch
         self.after_iter()
 
     def _start_worker(self, number: int) -> None:

@@ -107,7 +107,7 @@ def _parse_all(parse: Parser, sources: list[Source], n_workers: int, report: Rep
                 bar.update(parsed.n_sources)
                 yield parsed.columns
 
-# %% ../../../nbs/api/core/07_reading.ipynb #abe437ad
+# %% ../../../nbs/api/core/07_reading.ipynb #f3094903
 ListType = TypeVar("ListType", bound=ItemList)
 
 
@@ -123,6 +123,7 @@ def read_items(
     errors: Errors = "warn",
     n_workers: int | None = None,
     before_parsing: Callable[[list[Source]], None] | None = None,  # Loads what forked workers should inherit
+    side_files: Callable[[list[Source]], Iterable[str]] | None = None,  # Other files that the parser will open
 ) -> ListType:
     "Parse everything in `source` into a `list_type`."
     check_choice("errors", errors, get_args(Errors))
@@ -140,8 +141,9 @@ def read_items(
     def full_meta() -> dict[str, Any]:
         return {**(meta or {}), "kind": list_type.kind, "report": report.to_dict()}
 
+    beside = list(side_files(sources)) if side_files else []
     if sources and all(each.data is None for each in sources):
-        stamp = stamp_files([each.name for each in sources] + [entry.source for entry in report.skipped])
+        stamp = stamp_files([each.name for each in sources] + [entry.source for entry in report.skipped] + beside)
         store = cached_store(list_type.kind, [[each.name for each in given], recurse, key], stamp, chunks, full_meta)
     else:
         parts = [Store(chunk, {}) for chunk in chunks()]
