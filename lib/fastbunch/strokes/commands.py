@@ -44,7 +44,7 @@ def describe(items: StrokeItemList) -> dict[str, Any]:
         "rejected": len(items.rejected),
     }
 
-# %% ../../../nbs/api/strokes/18_commands.ipynb #5ae7512f
+# %% ../../../nbs/api/strokes/18_commands.ipynb #a23999d9
 _PANGRAM = "the quick\nbrown fox\njumps over\nthe lazy dog"
 
 
@@ -69,7 +69,7 @@ def train(
     read: Callable[[], StrokeItemList],  # Called once the options are known to be good
     *,
     out: str = "runs/strokes",  # folder for the model, its metrics and a sample
-    epochs: int = 5,  # passes over the data
+    epochs: int = 4,  # passes over the data
     bs: int = 16,  # lines in a batch
     seed: int = 0,  # for the split, the batches, the weights and the sample
     device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['cursive', 'synthetic_lines']
 
-# %% ../../../nbs/api/strokes/07_cursive.ipynb #07a4cd41
+# %% ../../../nbs/api/strokes/07_cursive.ipynb #7b883ab6
 from collections.abc import Iterator
 from functools import cache
-from string import ascii_lowercase
 
 import numpy as np
 from HersheyFonts import HersheyFonts
@@ -40,18 +39,20 @@ def cursive(text: str) -> list[np.ndarray]:
         left += width
     return strokes
 
-# %% ../../../nbs/api/strokes/07_cursive.ipynb #d3cc707a
+# %% ../../../nbs/api/strokes/07_cursive.ipynb #956989da
 _N_WRITERS = 40
 
 
-def synthetic_lines(n: int, seed: int) -> Iterator[tuple[list[np.ndarray], str, str]]:
+def synthetic_lines(n: int, alphabet: str, seed: int) -> Iterator[tuple[list[np.ndarray], str, str]]:
     "The strokes, the text and the writer of `n` short lines."
+    if not alphabet or not set(alphabet) <= set(_glyphs()) - {" "}:
+        raise ValueError(f"letters must be printable ASCII characters other than the space, not {alphabet!r}")
     rng = np.random.default_rng(seed)
     slants, sizes = rng.uniform(-0.1, 0.1, _N_WRITERS), rng.uniform(0.93, 1.07, _N_WRITERS)
     for number in range(n):
-        letters = [ascii_lowercase[index] for index in rng.integers(26, size=rng.integers(2, 7))]
+        letters = [alphabet[index] for index in rng.integers(len(alphabet), size=rng.integers(2, 7))]
         if len(letters) > 3 and rng.random() < 0.4:
             letters[rng.integers(1, len(letters) - 1)] = " "
         text, writer = "".join(letters), number % _N_WRITERS
         hand = sizes[writer] * np.array([[1, 0], [slants[writer], 1]])
-        yield [stroke @ hand + rng.normal(0, 0.08, stroke.shape) for stroke in cursive(text)], text, f"hand {writer}"
+        yield [stroke @ hand + rng.normal(0, 0.18, stroke.shape) for stroke in cursive(text)], text, f"hand {writer}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cut', 'ToStrokeItem', 'EncodeStrokes']
 
-# %% ../../../nbs/api/strokes/09_encoding.ipynb #c2ee9cee
+# %% ../../../nbs/api/strokes/09_encoding.ipynb #6af7989a
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from fasttransform import Transform
 from numba import njit
-from torch import Tensor
 
 from ..core.reading import as_source
 from ..core.report import DataError, Report, announce, check_choice, check_count, naming
@@ -78,7 +77,7 @@ def _moments(offsets: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tu
             total, squares = total + dx + dy, squares + dx * dx + dy * dy
     return total, squares
 
-# %% ../../../nbs/api/strokes/09_encoding.ipynb #8238699b
+# %% ../../../nbs/api/strokes/09_encoding.ipynb #625fa58b
 class EncodeStrokes(Transform):
     "Turns a `StrokeItem` into its offsets over `std`, and the ids of its text. `StrokeBlock` describes the options."
 
@@ -101,8 +100,9 @@ class EncodeStrokes(Transform):
             if sorted(vocab.values()) != list(range(len(vocab))):
                 raise ValueError("The ids of vocab must count up from 0")
             vocab = sorted(vocab, key=vocab.__getitem__)
-        chars = "" if vocab is None else "".join(vocab.tolist() if isinstance(vocab, np.ndarray) else vocab)
-        if vocab is not None and (not chars or len(set(chars)) != len(chars) or len(chars) != np.size(vocab) > 1):
+        given = [] if vocab is None else list(vocab.tolist() if isinstance(vocab, np.ndarray) else vocab)
+        chars = "".join(given)
+        if vocab is not None and not 0 < len(given) == len(chars) == len(set(chars)):
             raise ValueError(f"vocab must be distinct single characters, not {vocab!r}")
         self.vocab, self.std = chars, 0.0 if std is None else float(std)  # Empty and 0 until they are fitted
         self.grow_vocab, self.max_len, self.cut = grow_vocab, max_len, cut
@@ -158,7 +158,7 @@ class EncodeStrokes(Transform):
         in_proportion = np.maximum(np.rint(counts * n_points / np.maximum(lengths, 1)), 1).astype(np.int64)
         return n_points, np.where(n_chars > 0, n_chars, np.minimum(in_proportion, counts))
 
-    def encodes(self, item: StrokeItem) -> tuple[Tensor, Tensor]:
+    def encodes(self, item: StrokeItem) -> tuple:  # fasttransform cannot take a more exact type
         if not self.std or not self.vocab:
             raise ValueError("EncodeStrokes needs vocab= and std=, or training items to be set up on")
         (n_points,), (n_chars,) = self.sizes(pack_strokes([item]))

@@ -50,7 +50,7 @@ class SquaredError(TokenMean):
         expected = (mixture.means * mixture.logits.softmax(-1).unsqueeze(-2)).sum(-1)
         return ((expected - y[..., :2]).square().sum(-1) * mask).sum()
 
-# %% ../../../nbs/api/strokes/17_learner.ipynb #6f7ec5d5
+# %% ../../../nbs/api/strokes/17_learner.ipynb #174cdb79
 class StrokeLearner(BunchLearner):
     "A `Learner` that can write."
 
@@ -133,10 +133,10 @@ class StrokeLearner(BunchLearner):
         scored: list[tuple[float, Any, int]] = []
         for loader in (self.dls.test_dl(each, shuffle=True, drop_last=False) for each in lists if len(each)):
             losses = np.empty(len(loader.items))  # Not from `get_preds`, which would keep every output
-            with self._evaluating() as model, self.loss_not_reduced() as loss_func:
+            with self._evaluating() as model, self.loss_not_reduced():
                 model.to(loader.device)
                 losses[loader.get_idxs()] = np.concatenate(
-                    [loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
+                    [self.loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
                 )
             scored += [(loss, loader.dataset.tls[0], index) for index, loss in enumerate(losses)]
         if not scored:
@@ -158,7 +158,7 @@ class StrokeLearner(BunchLearner):
         show_grid(list(worst), titles, ncols=ncols, figsize=figsize)
         return worst
 
-# %% ../../../nbs/api/strokes/17_learner.ipynb #3cfa8a92
+# %% ../../../nbs/api/strokes/17_learner.ipynb #cfed64f3
 def stroke_learner(
     dls: DataLoaders,
     model: nn.Module | None = None,  # A small `StrokeLSTM` if left out; one that lacks characters is copied and grown
@@ -177,7 +177,7 @@ def stroke_learner(
         model = StrokeLSTM(dls.vocab, pace=dls.pace)
     options: dict[str, Any] = {"loss_func": MixtureLoss(), "metrics": [SquaredError()]}
     if isinstance(model, StrokeLSTM):
-        options |= {"lr": 0.02 * min(1, 64 / model.width) ** 1.5}
+        options |= {"lr": 0.03 * min(1, 64 / model.width) ** 1.5}
         model = model if model.vocab == dls.vocab else model.with_vocab(dls.vocab)
     callbacks = [*L(learner_options.pop("cbs", None)), *([GradientClip(clip)] if clip else [])]
     return StrokeLearner(dls, model, cbs=callbacks, **options | learner_options)

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['code_points', 'StrokeItemList', 'pack_strokes', 'read_strokes', 'demo_items']
 
-# %% ../../../nbs/api/strokes/08_readers.ipynb #577bff00
+# %% ../../../nbs/api/strokes/08_readers.ipynb #1cc11634
 import codecs
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
+from string import ascii_lowercase
 from typing import get_args
 
 import numpy as np
@@ -159,14 +160,15 @@ def read_strokes(
     announce(items.report, errors)
     return items
 
-# %% ../../../nbs/api/strokes/08_readers.ipynb #a7499c6c
+# %% ../../../nbs/api/strokes/08_readers.ipynb #6a466af3
 def demo_items(
     n: int = 4000,  # How many lines
     *,
+    letters: str = ascii_lowercase,  # What the texts are made of, beside spaces
     seed: int = 0,
 ) -> StrokeItemList:
-    "Synthetic cursive: short lines of random lower-case letters in the Hershey script font."
-    lines = enumerate(synthetic_lines(n, seed))
+    "Synthetic cursive: short lines of random letters in the Hershey script font."
+    lines = enumerate(synthetic_lines(n, letters, seed))
     return read_strokes(
         StrokeItem.from_strokes(strokes, text, writer=writer, source=f"synthetic-{number}")
         for number, (strokes, text, writer) in lines

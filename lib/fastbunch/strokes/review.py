@@ -35,7 +35,7 @@ def find_reviews(files: Iterable[str]) -> list[str]:
     places = {os.path.join(each, REVIEW_NAME) for folder in folders for each in (folder, os.path.dirname(folder))}
     return sorted(filter(os.path.isfile, places))
 
-# %% ../../../nbs/api/strokes/06_review.ipynb #f56e01d8
+# %% ../../../nbs/api/strokes/06_review.ipynb #ad2fc292
 def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS may spell a file's name with other code points
 
@@ -80,7 +80,9 @@ class _Index:
             if os.path.isfile(os.path.join(place, file)):
                 found = [source for source in named if os.path.samefile(os.path.dirname(source) or ".", place)]
                 return found or (None if file == name else [])
-        return [source for source in named if _key(Path(source).parent.name) == _key(Path(folder).name)]
+        names = [(source, Path(source).parent) for source in named]
+        wanted = _key(Path(folder).name)
+        return [source for source, parent in names if wanted in (_key(parent.name), _key(parent.resolve().name))]
 
 
 def rejected_sources(reviews: Iterable[str], sources: Iterable[str], report: Report) -> set[str]:

@@ -1,0 +1,212 @@
+"""The loss, the network, writing and the commands."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.learner import load_learner
+from PIL import Image
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
+
+from fastbunch import DataError
+from fastbunch.cli import main
+from fastbunch.strokes import (
+    StrokeDataBunch,
+    StrokeItem,
+    StrokeLSTM,
+    demo_items,
+    read_strokes,
+    reject_strokes,
+    stroke_learner,
+)
+from fastbunch.strokes.mixture import MixtureLoss, as_mixture, draw_point, point_losses
+from fastbunch.strokes.window import WindowLSTM, plain_window
+from strokes.making import canvas, line, word, write_json, write_lines
+
+
+def learner(source, model=None, **options):
+    torch.manual_seed(0)
+    dls = StrokeDataBunch.from_source(source, **{"bs": 8, "valid_pct": 0, "device": "cpu", **options})
+    return stroke_learner(dls, model or StrokeLSTM(dls.vocab, width=16, pace=dls.pace))
+
+
+@pytest.fixture
+def learn():
+    return learner([word("ab ba"), word("ba")])
+
+
+def test_the_loss_is_the_mixtures_likelihood():
+    torch.manual_seed(0)
+    output, y = torch.randn(4, 5, 19).double(), torch.randn(4, 5, 3).double()
+    y[..., 2] = y[..., 2] > 0
+    pen, logits, means, log_stds, rho = as_mixture(output)
+    sx, sy = log_stds.exp().unbind(-2)
+    covariance = torch.stack([sx * sx, rho * sx * sy, rho * sx * sy, sy * sy], -1).unflatten(-1, (2, 2))
+    moves = MixtureSameFamily(Categorical(logits=logits), MultivariateNormal(means.mT, covariance))
+    expected = moves.log_prob(y[..., :2]) + torch.distributions.Bernoulli(logits=pen).log_prob(y[..., 2])
+    torch.testing.assert_close(point_losses(output, y), -expected)
+
+
+@pytest.mark.parametrize("extreme", [10.0, -10.0, 1e4, -1e4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_loss_stays_finite_and_keeps_its_gradient(extreme, dtype):
+    output = torch.tensor([[[extreme, 0, 0, 0, extreme, extreme, extreme]]], dtype=dtype).float().requires_grad_()
+    loss = MixtureLoss()(output.to(dtype), torch.tensor([[[10.0, -10, 0]]]), torch.ones(1, 1))
+    loss.backward()
+    assert loss.isfinite() and not output.grad.isnan().any() and output.grad[0, 0, 2] < 0
+
+
+def test_draws_follow_the_mixture_and_the_bias():
+    rng, output = np.random.default_rng(0), torch.tensor([0.0, 1, 0, 0, 50, 0, 0, 0, 0, 0, 0, 1, 0])
+    free, neat = (np.array([draw_point(output, bias, rng) for _ in range(1500)]) for bias in (0, 1))
+    assert [(each[:, 0] < 25).mean() for each in (free, neat)] == pytest.approx([0.731, 0.881], abs=0.03)
+    assert np.corrcoef(free[free[:, 0] < 25, :2].T)[0, 1] == pytest.approx(np.tanh(1), abs=0.04)
+    assert free[:, 2].mean() == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize(("steps", "bs", "n_chars"), [(1, 1, 1), (12, 3, 4)])
+def test_the_lean_window_has_autograds_gradients(steps, bs, n_chars):
+    torch.manual_seed(0)
+    layer = WindowLSTM(5, 6, 3, pace=3).double()
+    torch.nn.init.normal_(layer.head.weight)
+    x, text = (torch.rand(shape).double().requires_grad_() for shape in [(steps, bs, 3), (bs, n_chars, 5)])
+    results = [layer(x, text)[0], plain_window(layer, x, text)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), [x, text, *layer.parameters()]) for y in results))
+
+
+def test_a_step_runs_under_autocast(learn):
+    x, c, c_mask, y, mask = learn.dls.one_batch()
+    model = StrokeLSTM(learn.dls.vocab, depth=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = learn.loss_func(model(x, c, c_mask), y, mask)
+    loss.backward()
+    assert loss.item() == pytest.approx(learn.loss_func(model(x, c, c_mask), y, mask).item(), rel=0.02)
+
+
+def test_gradients_are_clipped():
+    class Norm(Callback):
+        order = 99
+
+        def before_step(self):
+            self.size = torch.cat([weight.grad.ravel() for weight in self.model.parameters()]).norm()
+
+    learn, watch = learner([word("ab")], std=0.01), Norm()
+    with learn.no_bar():
+        learn.fit(1, cbs=watch)
+    assert watch.size == pytest.approx(1, abs=1e-3)
+
+
+def test_the_model_learns_to_follow_its_text():
+    rng, moves = np.random.default_rng(0), {"u": (1, 2), "d": (1, -2)}
+
+    def zigzag(text):
+        offsets = np.repeat([moves[char] for char in text], 3, 0) + rng.normal(0, 0.1, (3 * len(text), 2))
+        return StrokeItem(np.c_[offsets, np.arange(len(offsets)) == len(offsets) - 1], text)
+
+    learn = learner([zigzag("".join(rng.choice(list(moves), rng.integers(2, 5)))) for _ in range(400)], valid_pct=0.1)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(3)
+        wrong = [StrokeItem(item.offsets, item.text.translate({117: 100, 100: 117})) for item in learn.dls.valid.items]
+        assert learn.final_record[1] + 1 < learn.validate(dl=learn.dls.test_dl(wrong))[0]
+    for text in ("udud", "dduu"):
+        assert "".join("du"[int(dy > 0)] for dy in learn.write(text, seed=0).offsets[1:12:3, 1]) == text
+
+
+def test_write_is_repeatable_and_each_option_counts(learn, tmp_path):
+    usual = learn.write("ab", seed=0)
+    assert usual == learn.write("ab", seed=0) and learn.model.training
+    prime = write_json(tmp_path / "mine.json", canvas("ba"))
+    for options in ({"seed": 1}, {"seed": None}, {"bias": 0}, {"prime": prime}):
+        other = learn.write("ab", **{"seed": 0, **options})
+        assert other != usual and other.text == "ab"
+
+
+def test_another_model_is_primed_with_the_ink_and_its_text():
+    class Spy(torch.nn.Linear):
+        def forward(self, x, c, c_mask):
+            seen.append((x, c))
+            return super().forward(x)
+
+    seen, prime = [], word("ba")
+    learn = learner([word("ab ba")], Spy(3, 7), std=2)
+    ink = learn.write("a", prime=prime, seed=0)
+    x, c = seen[0]
+    assert c.argmax(2).tolist() == [[2, 1, 0, 1]] and np.array_equal(x[0, 1:], prime.offsets / [2, 2, 1])
+    assert len(ink) == len(seen) and seen[-1][0].shape[1] == len(prime) + len(ink)
+    with pytest.raises(TypeError, match="needs a StrokeLSTM"):
+        learn.show_attention(prime)
+
+
+@pytest.mark.parametrize(("speed", "share"), [(-30, 2), (3, 0.5)])
+def test_writing_ends_if_the_window_stalls_or_rushes_and_the_pen_never_lifts(learn, speed, share):
+    with torch.no_grad():
+        learn.model.window.head.bias[-learn.model.sizes["n_windows"] :] = speed
+        learn.model.head.bias[0] = -99
+    assert len(learn.write("abba", seed=0)) == pytest.approx(learn.dls.pace * (4 * share + 1), abs=2)
+
+
+def test_write_refuses_what_it_cannot_do(learn):
+    with pytest.raises(DataError, match="Cannot write 'abc': the vocabulary lacks 'c'"):
+        learn.write("abc")
+    with pytest.raises(DataError, match="mine: the vocabulary lacks 'z'"):
+        learn.write("ab", prime=word("z", source="mine"))
+    for name, value in [("text", " \n"), ("bias", -1), ("width", 0), ("seed", -1)]:
+        with pytest.raises(ValueError, match=name):
+            learn.write(**{"text": "ab", name: value})
+
+
+def test_pictures(learn, tmp_path):
+    item = StrokeItem.from_strokes([[(0, 0), (1, 9)], [(5, 5)]], "<\x0c&")
+    title, stroke, dot = ElementTree.parse(item.to_svg(tmp_path / "a.svg")).getroot()
+    heights = [float(pair.split(",")[1]) for pair in stroke.get("d").split()]
+    assert title.text == "< &" and heights[0] > heights[1] and "L" in dot.get("d")
+    assert np.asarray(Image.open(item.to_png(tmp_path / "a.png")).convert("L")).min() < 99
+    item = word("ab ba")
+    assert learn.show_attention(item).axes[1].images[0].get_array().shape == (5, len(item))
+
+
+def test_fine_tuning_grows_the_model_without_changing_it(learn):
+    tuned = learner([word("cab")], learn.model, vocab=learn.dls.vocab, std=learn.dls.std, grow_vocab=True)
+    assert tuned.model.vocab == " abc" and learn.model.vocab == " ab"
+    old, new = (each.get_preds(dl=each.dls.test_dl([word("ba")]))[0] for each in (learn, tuned))
+    torch.testing.assert_close(old, new)
+    with pytest.raises(ValueError, match="vocab=model.vocab"):
+        learner([word("cab")], learn.model)
+
+
+def test_the_worst_sample_is_found_seen_and_rejected(tmp_path):
+    texts = ["ab", "ba", "abba", "bab", "aa"]
+    write_lines(tmp_path, texts, [line(text) * ([1, 9, 9] if text == "bab" else 1) for text in texts])
+    learn = learner(tmp_path, bs=2, valid_pct=0.2)
+    worst, losses = learn.worst_items(9)
+    assert len(worst) == 5 and worst[0].text == "bab"
+    assert losses == pytest.approx(learn.get_preds(dl=learn.dls.test_dl(worst), with_loss=True)[2], rel=1e-4)
+    assert reject_strokes(learn.show_worst(1), tmp_path) == ["iam:3"]
+    assert "bab" not in [item.text for item in read_strokes(tmp_path)]
+
+
+def test_the_built_in_data_is_repeatable_and_shaken():
+    items = demo_items(200)
+    assert list(items) == list(demo_items(200)) != list(demo_items(200, seed=1))
+    assert len(set(items.column("keys")[0])) == 200 and len(set(items.writers)) == 40
+
+
+def test_training_further_and_writing_from_the_command_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "lines", ["ab", "ba"])
+    write_json(tmp_path / "mine" / "a.json", canvas("cab"))
+    assert main("train strokes lines --epochs 1 --out first".split()) == 0
+    assert main("train strokes mine --epochs 1 --out second --start-from first/model.pkl".split()) == 0
+    first, second = (load_learner(f"{name}/model.pkl") for name in ("first", "second"))
+    assert (second.dls.vocab, second.dls.std) == ("abc", first.dls.std)
+    with pytest.raises(ValueError, match="pass items="):
+        second.worst_items()
+    assert main("predict second/model.pkl cab cab --png".split()) == 0
+    assert Path("cab.png").exists() and Path("cab-2.png").exists()
+    for command in ("predict second/model.pkl", "predict second/model.pkl z", "check strokes mine --review no.json"):
+        capsys.readouterr()
+        assert main(command.split()) == 1 and capsys.readouterr().err.count("fastbunch: error:") == 1
