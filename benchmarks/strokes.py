@@ -2,6 +2,7 @@
 
 import io
 import time
+import warnings
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from itertools import combinations
@@ -92,7 +93,7 @@ def _batches(dls: StrokeDataBunch, device: str, rounds: int) -> list[bool]:
 
     print(f"\n{'':44}{'padding':>16}{'batch-mates who meet again':>32}")
     for name, order in zip(contenders, [our_order, sorted_dl.get_idxs, lambda: list(sampler)], strict=False):
-        epochs = [np.split(np.array(order()), range(BS, len(lengths), BS)) for _ in range(2)]
+        epochs = [np.split(np.array(list(order())), range(BS, len(lengths), BS)) for _ in range(2)]
         padding = 1 - lengths.sum() / sum(lengths[rows].max() * len(rows) for rows in epochs[0])
         first, second = ({pair for rows in each for pair in combinations(sorted(rows.tolist()), 2)} for each in epochs)
         again = len(first & second) / len(first)
@@ -158,6 +159,7 @@ def _losses(learn: Learner, items: Iterable[StrokeItem]) -> tuple[float, float]:
 
 def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     print("\n`fastbunch train strokes` on one core, not counting imports")
+    warnings.filterwarnings("ignore", "load_learner")
     items, started = demo_items(), time.process_time()
     with one_core(), redirect_stdout(io.StringIO()):
         model = train(demo_items, out=str(paths[0] / "run"), device=device)[0]

@@ -83,6 +83,13 @@ def test_transcripts_as_editors_save_them(tmp_path, encoding, end):
     assert texts(read_strokes(tmp_path, n_workers=0)) == ["né", "be"]
 
 
+def test_files_as_people_rename_and_reformat_them(tmp_path):
+    write_lines(tmp_path, ["one"])
+    (tmp_path / "sentences.txt").rename(tmp_path / "Sentences.TXT")
+    (tmp_path / "array.ndjson").write_text(json.dumps([drawing("a"), drawing("b")], indent=2))
+    assert texts(read_strokes(tmp_path, n_workers=0)) == ["a", "b", "one"]
+
+
 def test_the_encoding_option(tmp_path):
     write_lines(tmp_path, ["da"])
     (tmp_path / "sentences.txt").write_bytes("да".encode("koi8-r"))

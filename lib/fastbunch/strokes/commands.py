@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['read', 'describe', 'train', 'predict']
 
-# %% ../../../nbs/api/strokes/18_commands.ipynb #62d83af0
+# %% ../../../nbs/api/strokes/18_commands.ipynb #5185f09e
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from fastai.learner import load_learner
 
 from ..core.commands import fit_and_export, spread, start_run, unused_path
 from ..core.report import DataError, Errors, check_count, naming
@@ -44,7 +46,7 @@ def describe(items: StrokeItemList) -> dict[str, Any]:
         "rejected": len(items.rejected),
     }
 
-# %% ../../../nbs/api/strokes/18_commands.ipynb #a23999d9
+# %% ../../../nbs/api/strokes/18_commands.ipynb #f70c2093
 _PANGRAM = "the quick\nbrown fox\njumps over\nthe lazy dog"
 
 
@@ -56,9 +58,8 @@ def _sample_text(dls: StrokeDataBunch) -> str:
 
 
 def _load(path: str) -> StrokeLearner:
-    from fastai.learner import load_learner
-
-    with naming(path):
+    with naming(path), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # fastai's warning about pickles is in the help
         learn = load_learner(Path(path).expanduser())
         if not isinstance(learn, StrokeLearner):
             raise DataError("not a handwriting model")

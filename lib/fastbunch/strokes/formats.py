@@ -38,14 +38,15 @@ from fastbunch.strokes.ink import (
 from .item import StrokeItem
 from .markup import iam_line, iam_strokes, iam_transcript, inkml_annotation, inkml_strokes, parse_xml
 
-# %% ../../../nbs/api/strokes/05_formats.ipynb #db8cdd1b
+# %% ../../../nbs/api/strokes/05_formats.ipynb #d5b8f90f
 SUFFIXES = (".npy", ".json", ".xml", ".inkml", ".ndjson", ".npz")
 
 
 def transcript_of(path: str) -> str | None:
     "The file that has the text of the ink in `path`, if that is another file."
     if path.lower().endswith(".npy"):
-        return os.path.join(os.path.dirname(path), "sentences.txt")
+        folder = Path(path).parent
+        return str(min(folder.glob("[sS]entences.[tT][xX][tT]"), default=folder / "sentences.txt"))
     return iam_transcript(path) if path.lower().endswith(".xml") else None
 
 
@@ -103,7 +104,7 @@ def _pen_is_last(lines: list[np.ndarray]) -> bool:
     "Whether more lines have flags in their last column than in their first."
     return sum(are_flags(line[:, 2]) - are_flags(line[:, 0]) for line in lines if line.shape[1:] == (3,)) > 0
 
-# %% ../../../nbs/api/strokes/05_formats.ipynb #7adbacbe
+# %% ../../../nbs/api/strokes/05_formats.ipynb #f280c5ab
 Found = tuple[str, Callable[[], StrokeItem]]
 
 
@@ -127,10 +128,10 @@ class Formats:
             yield from self._lines(source, report)
         elif suffix == ".npz":
             yield from self._sketches(source)
-        elif suffix == ".json":
-            yield from self._json(source)
-        elif suffix == ".ndjson":
-            yield from self._ndjson(source)
+        elif suffix in (".json", ".ndjson"):
+            text = self._decode(source.read())
+            is_whole = suffix == ".json" or text.lstrip().startswith("[")
+            yield from (self._json if is_whole else self._ndjson)(source.name, text)
         elif suffix in (".xml", ".inkml"):
             yield source.name, partial(self._xml, source, report)
         else:
@@ -163,20 +164,20 @@ class Formats:
             return self._item(_drawing_strokes(data["drawing"]), data.get("word"), data.get("writer"), normalize_figure)
         raise DataError('not handwriting: expected an object with "points" or "drawing"')
 
-    def _json(self, source: Source) -> Iterator[Found]:
-        data = _parse_json(self._decode(source.read()))
+    def _json(self, name: str, text: str) -> Iterator[Found]:
+        data = _parse_json(text)
         if isinstance(data, list) and data and all(isinstance(each, Mapping) and "x" not in each for each in data):
-            yield from ((f"{source.name}#{index}", partial(self._object, each)) for index, each in enumerate(data))
+            yield from ((f"{name}#{index}", partial(self._object, each)) for index, each in enumerate(data))
         else:
-            yield source.name, partial(self._object, data)
+            yield name, partial(self._object, data)
 
-    def _ndjson(self, source: Source) -> Iterator[Found]:
+    def _ndjson(self, name: str, text: str) -> Iterator[Found]:
         def load(line: str) -> StrokeItem:
             return self._object(_parse_json(line.lstrip("\ufeff")))  # Files that were joined keep their marks
 
-        for number, line in enumerate(self._decode(source.read()).split("\n"), 1):
+        for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield f"{source.name}#{number}", partial(load, line)
+                yield f"{name}#{number}", partial(load, line)
 
     def _xml(self, source: Source, report: Report) -> StrokeItem:
         root = parse_xml(source.read(), self._decode, trust_declaration=not self.encoding)
@@ -193,7 +194,8 @@ class Formats:
 
     def _lines(self, source: Source, report: Report) -> Iterator[Found]:
         lines = _lines_of(parse_npy(source.read()))
-        texts = self._transcript(str(transcript_of(source.name))).removesuffix("\n").split("\n")
+        transcript = self._transcript(str(transcript_of(source.name)))
+        texts = transcript.removesuffix("\n").split("\n") if transcript else []
         while len(texts) > len(lines) and not texts[-1].strip():
             texts.pop()
         if len(texts) != len(lines):

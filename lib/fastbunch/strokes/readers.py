@@ -27,7 +27,7 @@ from .formats import SUFFIXES, Formats, transcript_of
 from .item import StrokeItem
 from .review import REVIEW_NAME, find_reviews, rejected_sources
 
-# %% ../../../nbs/api/strokes/08_readers.ipynb #2c75cdc5
+# %% ../../../nbs/api/strokes/08_readers.ipynb #09a28b38
 def code_points(text: str) -> np.ndarray:
     "The number of each character of `text`."
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
@@ -57,12 +57,12 @@ class StrokeItemList(ItemList[StrokeItem]):
     @property
     def sources(self) -> list[str]:
         "Where each item came from."
-        return [self._store.field("source", row) for row in self._rows]
+        return [self._store.field("source", row) for row in self._rows.tolist()]
 
     @property
     def writers(self) -> list[str]:
         "Who wrote each item; empty where that is unknown."
-        return [self._store.field("writer", row) for row in self._rows]
+        return [self._store.field("writer", row) for row in self._rows.tolist()]
 
     @property
     def rejected(self) -> list[str]:

@@ -35,7 +35,7 @@ def find_reviews(files: Iterable[str]) -> list[str]:
     places = {os.path.join(each, REVIEW_NAME) for folder in folders for each in (folder, os.path.dirname(folder))}
     return sorted(filter(os.path.isfile, places))
 
-# %% ../../../nbs/api/strokes/06_review.ipynb #ad2fc292
+# %% ../../../nbs/api/strokes/06_review.ipynb #4b59f0e5
 def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS may spell a file's name with other code points
 
@@ -87,7 +87,7 @@ class _Index:
 
 def rejected_sources(reviews: Iterable[str], sources: Iterable[str], report: Report) -> set[str]:
     "Those of `sources` that the lists at `reviews` reject. Bad lists and stale ids go to `report`."
-    index, rejected = _Index(sources), set()
+    index, rejected = _Index(sources), set[str]()
     for review in reviews:
         try:
             ids = _read_ids(review)
