@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 from HersheyFonts import HersheyFonts
 
-# %% ../../../nbs/api/strokes/07_cursive.ipynb #6230c4c3
+# %% ../../../nbs/api/strokes/07_cursive.ipynb #f6fc2877
 @cache
 def _glyphs() -> dict[str, tuple[list[np.ndarray], float]]:
     "The strokes of each character, from its left edge and with y upward, and its width."
@@ -30,7 +30,7 @@ def cursive(text: str) -> list[np.ndarray]:
     left = 0.0
     for char in text:
         glyph, width = _glyphs()[char]
-        for stroke in glyph:
+        for stroke in sorted(glyph, key=lambda stroke: stroke[-1, 0] == width):  # A t is crossed before it is joined
             moved = stroke + [left, 0]
             if strokes and np.array_equal(strokes[-1][-1], moved[0]):
                 strokes[-1] = np.concatenate([strokes[-1], moved[1:]])
