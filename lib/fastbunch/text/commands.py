@@ -43,7 +43,7 @@ def describe(items: TextItemList) -> dict[str, Any]:
     sizes = {"characters": np.fromiter(map(len, items.texts()), np.int64), "tokens": items.column("ids")[2]}
     return {name: spread(counts[counts > 0]) for name, counts in sizes.items() if counts.any()}
 
-# %% ../../../nbs/api/text/16_commands.ipynb #5403d5dd
+# %% ../../../nbs/api/text/16_commands.ipynb #6a9d68f8
 def _save_sample(learn: MaskedLMLearner, path: Path) -> Path:
     loader = (learn.dls.valid if len(learn.dls.valid) else learn.dls.train).new(bs=3)
     batch = loader.one_batch()
@@ -109,7 +109,8 @@ def predict(
         raise ValueError(f"Give a text to fill, such as 'The {learn.dls.tokenizer.mask_token} sat on the mat.'")
     lines = []
     for given in inputs:
-        is_file = os.path.isfile(given) or (given.lower().endswith(SUFFIXES) and "mask" not in given.lower())
+        has_mask = any(mask in given for mask in ("<mask>", "[MASK]", learn.dls.tokenizer.mask_token))
+        is_file = not has_mask and (os.path.exists(given) or given.lower().endswith(SUFFIXES))
         for item in read_text(Path(given), unit="line") if is_file else [TextItem(given)]:
             with naming(item.source) if is_file else nullcontext():
                 filled = learn.fill(item.text, top_k=top_k)

@@ -1,0 +1,116 @@
+"""Masked text: three books from Project Gutenberg, with RoBERTa's tokenizer for speed and a new one for learning."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from fastai.data.core import DataLoaders
+from transformers import DataCollatorForLanguageModeling
+
+from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
+from fastbunch.text import MaskedLMConfig, MaskedTextDataBunch, TextItemList, mask_tokens, mlm_learner, read_text
+from fastbunch.text.tokenizers import load_tokenizer
+
+BS, BLOCK_SIZE = 64, 512
+TOKENIZER = "FacebookAI/roberta-base"
+
+
+def prepare(data: Path, scratch: Path) -> TextItemList:
+    return read_text([data / "text" / name for name in ("alice29.txt", "plrabn12.txt", "lcet10.txt")])
+
+
+def speed(items: TextItemList, device: str, rounds: int) -> list[bool]:
+    tokenizer = load_tokenizer(TOKENIZER)
+    # The books make only eight batches, so each is taken eight times to make an epoch of some length.
+    repeated = items[np.tile(np.arange(len(items)), 8)]
+    dls = MaskedTextDataBunch.from_source(
+        repeated, tokenizer=tokenizer, bs=BS, block_size=BLOCK_SIZE, valid_pct=0, device=device
+    )
+    rows = torch.cat([torch.where(labels == -100, ids, labels).cpu() for ids, _, labels in dls.train])
+    return [
+        *_masking(rows[:BS], tokenizer, rounds),
+        *_batches(dls, rows[: 8 * BS], device, rounds),
+        *_step(items, tokenizer, device, rounds),
+    ]
+
+
+def _masking(ids: torch.Tensor, tokenizer: object, rounds: int) -> list[bool]:
+    peer = DataCollatorForLanguageModeling(tokenizer)
+    special = torch.isin(ids, torch.tensor(peer.tokenizer.all_special_ids))
+    contenders = {
+        "mask_tokens": lambda: mask_tokens(ids, tokenizer)[0].numel(),
+        "torch_mask_tokens": lambda: peer.torch_mask_tokens(ids.clone())[0].numel(),
+        "torch_mask_tokens, told the special tokens": lambda: peer.torch_mask_tokens(ids.clone(), special)[0].numel(),
+        "mask_tokens, whole words": lambda: mask_tokens(ids, tokenizer, whole_word=True)[0].numel(),
+        "limit: copying the two tensors": lambda: (ids.clone(), ids.clone())[0].numel(),
+    }
+    targets = {"torch_mask_tokens": 10, "torch_mask_tokens, told the special tokens": 10}
+    return compare(f"Masking {BS}×{BLOCK_SIZE}", "tokens", contenders, targets, rounds)
+
+
+def _batches(dls: MaskedTextDataBunch, rows: torch.Tensor, device: str, rounds: int) -> list[bool]:
+    collator = DataCollatorForLanguageModeling(dls.tokenizer)
+    peer = torch.utils.data.DataLoader(list(rows), BS, shuffle=True, collate_fn=collator)
+    batch = [part.cpu() for part in dls.one_batch()]
+    contenders = {
+        "dls.train, packed anew each epoch": lambda: count_elements(dls.train),
+        "DataCollatorForLanguageModeling": lambda: count_elements(
+            [part.to(device) for part in each.values()] for each in peer
+        ),
+        "limit: copying the three tensors": lambda: count_elements(
+            [part.to(device, copy=True) for part in batch] for _ in range(100)
+        ),
+    }
+    targets = {"DataCollatorForLanguageModeling": 30}
+    return compare(f"Batches of {BS}×{BLOCK_SIZE}", "tokens", contenders, targets, rounds)
+
+
+def _step(
+    items: TextItemList, tokenizer: object, device: str, rounds: int, bs: int = 8, width: int = 128
+) -> list[bool]:
+    """Forward, backward, clipping and Adam, on the same model and batch."""
+    dls = MaskedTextDataBunch.from_source(items, tokenizer=tokenizer, bs=bs, block_size=width, device=device)
+    config = replace(MaskedLMConfig(), embedding_dimension=256, num_transformer_blocks=4, num_attention_heads=4)
+    learn = mlm_learner(dls, replace(config, pretrained_backbone="random"))
+    peer = copy.deepcopy(learn.model.network).to(device)
+    optimizer, batch = torch.optim.AdamW(peer.parameters(), 1e-4), dls.one_batch()
+    learn.dls = DataLoaders([batch], [], device=dls.device)
+
+    def ours() -> int:
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(1, 1e-4)
+        return batch[0].numel()
+
+    def theirs() -> int:
+        peer(input_ids=batch[0], attention_mask=batch[1], labels=batch[2]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return batch[0].numel()
+
+    title = f"Training step, {bs}×{width}: 4 layers, width 256, RoBERTa's vocabulary"
+    return compare(
+        title, "tokens", {"mlm_learner": ours, "RobertaForMaskedLM": theirs}, {"RobertaForMaskedLM": 2.5}, rounds
+    )
+
+
+def unigram_loss(dls: MaskedTextDataBunch) -> float:
+    """Cross-entropy, on the tokens that validation scores, of the training tokens' frequencies plus one half."""
+    encoded = dls.tokenizer(list(dls.train_ds.items.texts()), add_special_tokens=False)["input_ids"]
+    counts = np.bincount(np.concatenate(encoded), minlength=len(dls.tokenizer)) + 0.5
+    targets = torch.cat([labels[labels != -100].cpu() for _, _, labels in dls.valid])
+    return float(-np.log(counts / counts.sum())[targets.numpy()].mean())
+
+
+def learning(items: TextItemList, device: str, seconds: int = 90) -> list[bool]:
+    print(f"\nMasked loss on held-out paragraphs after {seconds} seconds of training from nothing, on one core")
+    torch.manual_seed(0)
+    dls = MaskedTextDataBunch.from_source(items, bs=16, block_size=64, vocab_size=4096, device=device)
+    learn = mlm_learner(dls)
+    with one_core():
+        epochs, loss = fit_for(learn, seconds)
+    unigram = unigram_loss(dls)
+    print(f"{loss:.3f} after {epochs:.1f} epochs; unigram {unigram:.3f}: {verdict(loss < unigram)}", flush=True)
+    return [loss < unigram]

@@ -1,0 +1,31 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastbunch import DataError
+from fastbunch.core.tables import json_lines, read_table
+
+CELLS = st.text('xy é,;|\t"\n', min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), max_size=5), st.sampled_from(",;\t|"), st.sampled_from([0, csv.QUOTE_ALL]))
+def test_what_csv_writes_is_read_back(rows, delimiter, quoting):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("Id", "Text"), *rows])
+    assert read_table(file.getvalue().encode()) == [{"id": a, "text": b} for a, b in rows]
+
+
+def test_joined_files_and_short_rows():
+    assert read_table(b"a,b\n1,2\nA,B\n3") == [{"a": "1", "b": "2"}, {"a": "3", "b": ""}]
+    assert [value for _, value in json_lines('"a\u2028b"\n\ufeff2'.encode())] == ["a\u2028b", 2]
+
+
+def test_what_cannot_be_read_is_explained():
+    limit = csv.field_size_limit()
+    for data, reason in [(b"\n \n", "empty"), (b"text,Text\n1,2", "two columns"), (b"a,b\n1,2,3", "line 2: 3 fields")]:
+        with pytest.raises(DataError, match=reason):
+            read_table(data, wanted=["text"])
+    assert csv.field_size_limit() == limit
