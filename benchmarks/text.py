@@ -68,7 +68,7 @@ def _batches(dls: MaskedTextDataBunch, rows: torch.Tensor, device: str, rounds: 
 
 
 def _step(
-    items: TextItemList, tokenizer: object, device: str, rounds: int, bs: int = 8, width: int = 128
+    items: TextItemList, tokenizer: object, device: str, rounds: int, bs: int = 16, width: int = 128
 ) -> list[bool]:
     """Forward, backward, clipping and Adam, on the same model and batch."""
     dls = MaskedTextDataBunch.from_source(items, tokenizer=tokenizer, bs=bs, block_size=width, device=device)

@@ -23,6 +23,11 @@ def test_joined_files_and_short_rows():
     assert [value for _, value in json_lines('"a\u2028b"\n\ufeff2'.encode())] == ["a\u2028b", 2]
 
 
+def test_a_row_of_data_is_not_taken_for_the_header():
+    assert len(read_table(b"id,kind\n1,text\n2,image", wanted=["text"])) == 2
+    assert len(read_table(b"id,note\n1,plain; text\n2,none", wanted=["text"])) == 2
+
+
 def test_what_cannot_be_read_is_explained():
     limit = csv.field_size_limit()
     for data, reason in [(b"\n \n", "empty"), (b"text,Text\n1,2", "two columns"), (b"a,b\n1,2,3", "line 2: 3 fields")]:

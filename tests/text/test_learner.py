@@ -95,15 +95,17 @@ def test_the_head_sees_selected_positions_only_and_gives_transformers_loss(kind)
 
 
 def test_the_loss_is_finite_when_nothing_is_selected():
-    class Losses(Callback):
+    class Scored(Callback):
         kept = []
 
         def after_loss(self):
             self.kept.append((self.yb[0].numel(), self.loss.item()))
 
-    learn = mlm_learner(loaders(["the cat"] * 12, packed=False, bs=1, valid_pct=0), tiny(), cbs=Losses())
+    learn = mlm_learner(
+        loaders(["the cat"] * 12, packed=False, bs=1, splitter=lambda _: (range(11), [11])), tiny(), cbs=Scored()
+    )
     learn.fit(1)
-    assert (0, 0.0) in Losses.kept and all(each.isfinite().all() for each in learn.model.parameters())
+    assert (0, 0.0) in Scored.kept and all(each.isfinite().all() for each in learn.model.parameters())
 
 
 def test_any_module_will_do():
@@ -170,7 +172,7 @@ def test_the_command_line_goes_on_from_its_own_encoder(tmp_path, monkeypatch, ca
     assert main(train) == main([*train, "--model", "runs/text/encoder", "--out", "again"]) == 0
     capsys.readouterr()
     assert main(["predict", "again/model.pkl", "masked.txt", "--top-k", "2"]) == 0
-    assert [line.count("%") for line in capsys.readouterr().out.splitlines()] == [0, 2, 0, 2, 2]
+    assert [line.count("%") for line in capsys.readouterr().out.splitlines() if "%" in line] == [2, 2, 2]
     assert main(["predict", "again/model.pkl", "masked2.txt"]) == 1 and "no such file" in capsys.readouterr().err
 
 

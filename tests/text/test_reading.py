@@ -132,7 +132,7 @@ def test_a_token_array_is_mapped_where_it_lies(tmp_path, cache):
     rows = np.random.default_rng(0).integers(5, 60_000, (200, 2048)).astype(np.uint16)
     np.save(tmp_path / "rows.npy", rows)
     items = read_text(tmp_path / "rows.npy")[10:]
-    assert isinstance(items.column("ids")[0], np.memmap) or isinstance(items.column("ids")[0].base, np.memmap)
+    assert not items.column("ids")[0].flags.owndata and isinstance(items.column("ids")[0].base.base, np.memmap)
     assert sum(path.stat().st_size for path in cache.iterdir()) < rows.nbytes / 10
     pickled = pickle.dumps(items)
     assert len(pickled) < 5000 and pickle.loads(pickled)[3] == TextItem(ids=rows[13])

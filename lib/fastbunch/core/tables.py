@@ -52,7 +52,7 @@ def _rows(lines: list[str], start: int, delimiter: str, on_error: OnError) -> It
                 on_error(start + 1, "a quote is not closed, or is not doubled inside a field")
             start += 1
 
-# %% ../../../nbs/api/core/18_tables.ipynb #5781bd0f
+# %% ../../../nbs/api/core/18_tables.ipynb #6bbff05c
 def column_name(name: object) -> str:
     "`name` as the key of a row: in lower case, without stray spaces or quotes."
     return " ".join(str(name).split()).strip('"').lower()
@@ -62,11 +62,17 @@ def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[s
     "The header's line, the delimiter and the names. A single column counts as tab-separated."
     candidates = []
     for delimiter in "\t,;|":
-        for line, cells in islice(_rows(lines[:40], 0, delimiter, lambda *_: None), 20):
-            names = [column_name(cell) for cell in cells]
-            if not re.fullmatch(r"sep=.\s*", lines[line - 1]):  # A hint for Excel
+        found = islice(_rows(lines[:60], 0, delimiter, lambda *_: None), 20)
+        rows = [(line, cells) for line, cells in found if not re.fullmatch(r"sep=.\s*", lines[line - 1])]  # Excel's
+        widest = 0
+        for number, (line, cells) in enumerate(rows):
+            names, below = [column_name(cell) for cell in cells], rows[number + 1 :]
+            # A row of data may hold a wanted name too, but a header is wider than a title and as wide as its rows.
+            filled, n_fitting = sum(map(bool, names)), sum(len(row) == len(names) for _, row in below)
+            if number == 0 or (filled > widest and 2 * n_fitting >= len(below)):
                 rank = not set(names) & set(wanted), line, -len(names)
                 candidates.append((rank, (line, delimiter, names)))
+            widest = max(widest, filled)
     if not candidates:
         raise DataError("the table is empty")
     return min(candidates, key=lambda candidate: candidate[0])[1]

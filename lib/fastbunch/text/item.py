@@ -17,10 +17,10 @@ from ..core.items import Item
 from ..core.report import DataError
 from .display import Part, draw_text
 
-# %% ../../../nbs/api/text/03_item.ipynb #9797e519
+# %% ../../../nbs/api/text/03_item.ipynb #52afbcc7
 def check_ids(ids: npt.ArrayLike | torch.Tensor) -> np.ndarray:
     "`ids` as an array, without a copy where that is possible."
-    array = ids.detach().cpu().as_subclass(torch.Tensor).numpy() if isinstance(ids, torch.Tensor) else np.asarray(ids)
+    array = ids.numpy(force=True) if isinstance(ids, torch.Tensor) else np.asarray(ids)
     if not array.size:
         return array.astype(np.int64)
     if array.dtype.kind not in "iu":

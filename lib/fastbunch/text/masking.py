@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rule', 'check_chances', 'masking_rule', 'mask_span', 'copy_ids', 'mask_tokens']
 
-# %% ../../../nbs/api/text/07_masking.ipynb #d391d757
+# %% ../../../nbs/api/text/07_masking.ipynb #c90f3884
 import os
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from ..core.loader import IGNORE
 from ..core.report import DataError, check_count
 from .item import check_ids
 from .tokenizers import load_tokenizer
-from .vocabulary import ALWAYS, AS_BEFORE, IF_LETTER, OPEN, Vocabulary, vocabulary_of
+from .vocabulary import ALWAYS, AS_BEFORE, CLOSED, IF_LETTER, OPEN, SPACE, Vocabulary, vocabulary_of
 
 # %% ../../../nbs/api/text/07_masking.ipynb #58b5c558
 class Rule(NamedTuple):
@@ -57,7 +57,7 @@ def masking_rule(
     marks = vocabulary.word_marks if whole_word else _NO_MARKS
     return Rule(select, mask, replace, vocabulary.mask_id, vocabulary.is_ordinary, vocabulary.ordinary_ids, marks)
 
-# %% ../../../nbs/api/text/07_masking.ipynb #15b52d7d
+# %% ../../../nbs/api/text/07_masking.ipynb #b71c91da
 _u = np.uint64  # An unsigned index spares numba its test for a negative one
 
 
@@ -73,13 +73,13 @@ def _draw(key: np.uint64, position: int) -> np.uint64:
 def mask_span(ids: np.ndarray, labels: np.ndarray, key: np.uint64, first: int, rule: Rule, places: np.ndarray) -> None:
     "Mask `ids`, which start at position `first` of their text, in place. `places` is scratch, as long as `ids`."
     select_below, mask_below, replace_below, mask_id, is_ordinary, ordinary_ids, marks = rule
-    count, chosen, is_open = 0, False, False
+    count, chosen, before = 0, False, CLOSED
     if len(marks):
         for i in range(len(ids)):
             left, right = marks[ids[i], 0], marks[ids[i], 1]
-            if i == 0 or not (left == ALWAYS or (left == IF_LETTER and is_open)):
+            if i == 0 or not (left == ALWAYS or before == SPACE or (left == IF_LETTER and before == OPEN)):
                 chosen = bool(_draw(key, first + i) >> _u(32) < _u(select_below))
-            is_open = is_open if right == AS_BEFORE else right == OPEN
+            before = before if right == AS_BEFORE else right
             places[count] = i
             count += chosen
     else:
@@ -90,9 +90,10 @@ def mask_span(ids: np.ndarray, labels: np.ndarray, key: np.uint64, first: int, r
         if is_ordinary[_u(ids[_u(place)])]:
             bits = _draw(key, first + place)
             fate, labels[_u(place)] = bits & _u(0xFFFFFFFF), ids[_u(place)]
-            other = ordinary_ids[(_draw(bits, 0) >> _u(32)) * _u(len(ordinary_ids)) >> _u(32)]
-            kept = other if fate < _u(replace_below) else ids[_u(place)]
-            ids[_u(place)] = mask_id if fate < _u(mask_below) else kept
+            if fate < _u(mask_below):
+                ids[_u(place)] = mask_id
+            elif fate < _u(replace_below):
+                ids[_u(place)] = ordinary_ids[(_draw(bits, 0) >> _u(32)) * _u(len(ordinary_ids)) >> _u(32)]
 
 
 @njit(cache=True, nogil=True)
@@ -106,16 +107,16 @@ def copy_ids(source: np.ndarray, ids: np.ndarray, size: int) -> bool:
 
 
 @njit(cache=True, nogil=True)
-def _mask_rows(rows: np.ndarray, key: np.uint64, rule: Rule) -> tuple[np.ndarray, np.ndarray, bool]:
+def _mask_rows(rows: np.ndarray, seed: np.uint64, rule: Rule) -> tuple[np.ndarray, np.ndarray, bool]:
     ids, labels = np.empty(rows.shape, np.int64), np.full(rows.shape, IGNORE, np.int64)
-    places = np.empty(rows.shape[1], np.int64)
+    key, places = _draw(seed, 0), np.empty(rows.shape[1], np.int64)
     for row in range(len(rows)):
         if not copy_ids(rows[row], ids[row], len(rule.is_ordinary)):
             return ids, labels, False
         mask_span(ids[row], labels[row], key, row * rows.shape[1], rule, places)
     return ids, labels, True
 
-# %% ../../../nbs/api/text/07_masking.ipynb #850be8cf
+# %% ../../../nbs/api/text/07_masking.ipynb #c2cce2f8
 _load_once = lru_cache(4)(load_tokenizer)
 
 
@@ -137,7 +138,7 @@ def mask_tokens(
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
     check_count("seed", seed, 0)
     rows = np.ascontiguousarray(array, np.int64).reshape(-1, array.shape[-1] if array.ndim and array.size else 1)
-    masked, labels, fits = _mask_rows(rows, _u(_draw(_u(int(seed) % 2**64), 0)), rule)
+    masked, labels, fits = _mask_rows(rows, _u(int(seed) % 2**64), rule)
     if not fits:
         bad = rows[(rows < 0) | (rows >= vocabulary.size)][0]
         raise DataError(f"the id {bad} is not among the tokenizer's {vocabulary.size:,}")

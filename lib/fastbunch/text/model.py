@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['MaskedLM']
 
-# %% ../../../nbs/api/text/14_model.ipynb #8059bcaf
+# %% ../../../nbs/api/text/14_model.ipynb #6e641f8d
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .backbones import Network, build_network
 from .config import MaskedLMConfig
 
-# %% ../../../nbs/api/text/14_model.ipynb #7e362f65
+# %% ../../../nbs/api/text/14_model.ipynb #5c13e710
 def _keep(selected: Tensor, encoder: nn.Module, inputs: Any, output: Any) -> None:
     output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, selected)[None]
 
@@ -34,7 +35,7 @@ class MaskedLM(nn.Module):
         # An untied head keeps a second bias that it never uses, and DistributedDataParallel would wait for it.
         for head in (module for module in self.network.modules() if getattr(module, "decoder", None) is projection):
             if getattr(head, "bias", None) is not None and head.bias is not projection.bias:
-                head.bias.requires_grad_(False)
+                head.bias = nn.Parameter(torch.zeros_like(projection.bias), requires_grad=False)
 
     @property
     def encoder(self) -> nn.Module:
