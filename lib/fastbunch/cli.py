@@ -19,8 +19,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from .core.report import DataError, DataWarning, naming
 
-# %% ../../nbs/api/01_cli.ipynb #de89d137
-PIPELINES = ("music",)
+# %% ../../nbs/api/01_cli.ipynb #46a42d3b
+PIPELINES = ("music", "qa")
 
 
 def _commands(pipeline: str) -> ModuleType:

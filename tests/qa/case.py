@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import torch
+
+from contract.case import Case
+from fastbunch.qa import QABlock, QADataBunch, QAItemList, QAModel, qa_learner, read_qa
+from qa.making import own_rows, squad, write_json
+
+
+class QACase(Case):
+    name = "qa"
+    read, list_type, block_type, bunch_type = staticmethod(read_qa), QAItemList, QABlock, QADataBunch
+    block_options = {"max_length": 64, "stride": 16, "vocab_size": 290}
+    train_flags = ["--max-length", "48", "--stride", "16", "--width", "16", "--depth", "1"]
+
+    def write(self, folder, n_items):
+        for first in range(0, n_items // 2, 3):
+            write_json(folder / f"part{first:03}.json", squad(range(first, first + 3)))
+
+    def write_bad(self, folder):
+        (folder / "page.json").write_text("<html>404</html>")
+        return folder / "page.json"
+
+    def learner(self, dls, **options):
+        torch.manual_seed(0)
+        return qa_learner(
+            dls, QAModel.untrained(len(dls.tokenizer), max_length=64, width=16, depth=1, kinds=True), **options
+        )
+
+    @staticmethod
+    def change(item):
+        answers = item.answers and [replace(each, start=each.start + 5, end=each.end + 5) for each in item.answers]
+        return replace(item, passage="Yes. " + item.passage, answers=answers)
+
+    def expected_targets(self, dls, items):
+        return torch.tensor([row[2:] for item in items for row in own_rows(dls.tokenizer, item, 64, 16)]).flatten()
+
+    def scored_targets(self, targets):
+        return torch.stack(targets, 1).flatten()
+
+    def use(self, learn):
+        return learn.answer("How old is the mill?", "The mill dates from 1784. " * 9, n_best=3)
+
+    def predict_inputs(self, folder):
+        return [str(folder / "part000.json")]
+
+    def fitted(self, dls):
+        return dls.tokenizer.get_vocab()
+
+
+CASE = QACase
