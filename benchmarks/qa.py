@@ -20,7 +20,7 @@ RECIPE = "transformers' QA example recipe"
 
 
 def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
-    """Writes English XQuAD with 5 and with 16 questions a passage. Copies are numbered, so that no two texts are alike."""
+    """Writes English XQuAD with 5 and with 16 questions a passage. Copies are numbered, so that all texts differ."""
     articles = json.loads((data / "text" / "xquad.en.json").read_text())["data"]
     paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
     for n_questions, n_copies in [(5, 3), (16, 1)]:
@@ -151,8 +151,6 @@ def learning(folders: tuple[Path, Path], device: str) -> list[bool]:
     learn, started = qa_learner(QADataBunch.from_source(demo_items(), bs=16, device=device)), time.process_time()
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(4)
-    _, exact, f1 = learn.final_record[1:]
-    print(
-        f"\nThe synthetic passages from scratch: EM {exact:.1f}, F1 {f1:.1f} after {time.process_time() - started:.0f} s of CPU"
-    )
+    (exact, f1), seconds = learn.final_record[2:], time.process_time() - started
+    print(f"\nThe synthetic passages from scratch: EM {exact:.1f}, F1 {f1:.1f} after {seconds:.0f} s of CPU")
     return met

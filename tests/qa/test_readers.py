@@ -132,7 +132,7 @@ def row(context, *answers, question="What?"):
         ("a big mill", "mill", 5, 6),
         ("a big mill", "mill", -4, 6),
         ("a big mill", "mill", None, 6),
-        ("a big mill", "mill ", 6, 6),
+        ("a big mill", " mill ", 5, 6),
         ("😀 mill, 😀 mill", "mill", 12, 10),
         ("éé mill, mill", "mill", 5, 3),
         ("a\nmill\nmill", "mill", 9, 7),

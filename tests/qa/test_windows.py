@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.core import Datasets
 from fastai.data.transforms import RandomSplitter
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastbunch import DataWarning
-from fastbunch.qa import Answer, QABlock, QAItem, QALoader, read_qa
+from fastbunch.qa import Answer, QABlock, QAItem, QALoader, ToQAItem, read_qa
 from fastbunch.qa import tokens as tokens_module
 from helpers import same_batches
 from qa.making import FAMILIES, STORY, bunch, coqa, own_rows, rows_of, squad, squad_rows, tokenizer, write_json
@@ -37,9 +38,8 @@ AWKWARD = [
 
 
 def loader(items, family="bytes", training=False, **options):
-    made = QALoader(read_qa(items), bs=8, tokenizer=tokenizer(family), **{"max_length": 64, "stride": 16, **options})
-    made.dataset.split_idx = int(not training)
-    return made
+    dataset = Datasets(read_qa(items), [[ToQAItem(tokenizer(family))]], split_idx=int(not training))
+    return QALoader(dataset, bs=8, **{"max_length": 64, "stride": 16, **options})
 
 
 def marked(rows, family="bytes"):

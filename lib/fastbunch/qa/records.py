@@ -92,9 +92,9 @@ def as_records(cell: Any, name: str) -> list[Mapping[str, Any]]:
         raise DataError(f"the lists in {name} differ in length")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-# %% ../../../nbs/api/qa/03_records.ipynb #0783e166
+# %% ../../../nbs/api/qa/03_records.ipynb #3366b502
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-_COLUMNS = ("question", "questions", "context", "story", "answers")
+_COLUMNS = ("question", "context", "story", "answers")
 Placed = tuple[str, Any]  # Where a record is in its source, and the record
 
 
