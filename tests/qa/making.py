@@ -150,10 +150,15 @@ def own_rows(tokenizer, item, max_length, stride):
         first = min((i for i, (_, b) in enumerate(whole["offset_mapping"]) if b > start), default=None)
         last = max((i for i, (a, _) in enumerate(whole["offset_mapping"]) if a < end), default=-1)
     rows, passed = [], 0
+    passage_segment = encoded.encodings[0].type_ids[encoded.sequence_ids(0).index(1)]
     for window in encoded.encodings:
         places = [i for i, part in enumerate(window.sequence_ids) if part == 1]
         holds = first is not None and passed <= first <= last < passed + len(places)
         targets = (places[first - passed], places[last - passed], 0) if holds else (0, 0, 3)
-        rows.append((window.ids, window.type_ids, *targets))
+        # `TemplateProcessing` sets the passage's segment in the first window only.
+        segments = [
+            passage_segment if i in range(places[0], places[-1] + 1) else each for i, each in enumerate(window.type_ids)
+        ]
+        rows.append((window.ids, segments, *targets))
         passed += len(places) - stride
     return rows
