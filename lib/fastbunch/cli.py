@@ -19,8 +19,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from .core.report import DataError, DataWarning, naming
 
-# %% ../../nbs/api/01_cli.ipynb #46a42d3b
-PIPELINES = ("music", "qa")
+# %% ../../nbs/api/01_cli.ipynb #2322b9a4
+PIPELINES = ("music", "text", "qa")
 
 
 def _commands(pipeline: str) -> ModuleType:

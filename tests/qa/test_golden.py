@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fastbunch.qa import Answer, QAItem, qa_learner, read_qa, score_answers
-from fastbunch.qa.spans import with_marks
 from fastbunch.qa.tokens import Layout, tokens_of
 from fastbunch.qa.windows import windows_of
 from fastbunch.text.tokenizers import load_tokenizer
@@ -50,17 +49,17 @@ def test_windows_and_labels_in_four_scripts(folder, name, file):
     windows = windows_of(items, Layout(tokenizer))
     assert golden["windows_384_128"] in (None, len(windows.item))
 
-    recovered, spans = {}, windows.tokens.columns["spans"].values
-    for number in np.flatnonzero(windows.targets[:, 2] == 0):
-        first, last = windows.passage_start[number] + windows.targets[number, :2] - windows.lead[number]
-        recovered[windows.item[number]] = spans[first, 0], spans[last, 1]
+    assert len(set(windows.item[windows.targets[:, 2] == 0])) >= (golden["in_some_window"] or 0)
+
+    taught, recovered = windows_of(items, Layout(tokenizer), training=True), {}
+    spans = taught.tokens.columns["spans"].values
+    for number in np.flatnonzero(taught.targets[:, 2] == 0):
+        first, last = taught.passage_start[number] + taught.targets[number, :2] - taught.lead[number]
+        recovered[taught.item[number]] = spans[first, 0], spans[last, 1]
+    assert len(recovered) == golden["answerable"]
     pairs = [(item, recovered[index]) for index, item in enumerate(items) if index in recovered]
-    exact = sum(
-        item.passage[slice(*with_marks(item.passage, *span))] == item.answers[0].text.strip() for item, span in pairs
-    )
-    assert exact >= golden["exact"] and len(recovered) >= (golden["in_some_window"] or 0)
-    taught = windows_of(items, Layout(tokenizer), training=True)
-    assert len(set(taught.item[taught.targets[:, 2] == 0])) == golden["answerable"]
+    exact = sum(item.passage[start:end].strip() == item.answers[0].text.strip() for item, (start, end) in pairs)
+    assert exact >= golden["exact"]
 
     lengths = np.diff(tokens_of(items._store, Layout(tokenizer)).columns["question"].offsets)
     some = items[lengths < 200][::23]

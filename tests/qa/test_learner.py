@@ -9,7 +9,9 @@ from fastai.learner import load_learner
 from fastbunch.cli import main
 from fastbunch.qa import QAModel, batch_to_dict, demo_items, qa_learner, read_qa
 from fastbunch.qa import commands as commands_module
+from fastbunch.text import MaskedTextDataBunch, mlm_learner
 from qa.making import STORY, bunch, coqa, squad, tokenizer, write_json
+from text.making import tiny
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
@@ -57,6 +59,25 @@ def test_a_masked_language_model_keeps_its_encoder(saved, tmp_path):
     source.save_pretrained(tmp_path)
     weights = qa_learner(bunch(squad([0])), tmp_path if saved else source).model.network.base_model.state_dict()
     assert all(torch.equal(weights[name], value) for name, value in source.base_model.state_dict().items())
+
+
+def test_an_encoder_from_mlm_learner_is_fine_tuned(tmp_path):
+    texts = [item.passage for item in read_qa(squad(range(12)))]
+    masked = fitted(mlm_learner(MaskedTextDataBunch.from_source(texts, bs=4, block_size=32, device="cpu"), tiny()))
+    folder = masked.save_pretrained(tmp_path / "encoder")
+    learn = qa_learner(bunch(squad(range(6)), tokenizer=folder, max_length=32, stride=8, valid_pct=0.3), folder)
+    ours, theirs = (each.model.network.base_model.state_dict() for each in (learn, masked))
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    assert learn.dls.tokenizer.get_vocab() == masked.dls.tokenizer.get_vocab()
+    before = learn.validate()[0]
+    assert fitted(learn, 2).final_record[1] < before
+
+
+def test_a_checkpoint_that_lacks_part_of_its_encoder_is_refused(tmp_path):
+    transformers.AutoModel.from_config(config()).save_pretrained(tmp_path)
+    config(num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no weights for roberta.encoder.layer.1"):
+        QAModel(tmp_path)
 
 
 def test_freezing_trains_only_the_heads():

@@ -49,7 +49,7 @@ class _NoAnswersInPadding(Callback):
             parts = [pad_to_widest(part, RULED_OUT) for part in zip(*gathered.preds, strict=True)]
             gathered.preds = list(zip(*parts, strict=True))
 
-# %% ../../../nbs/api/qa/16_learner.ipynb #5d2c5e72
+# %% ../../../nbs/api/qa/16_learner.ipynb #69c0d7e3
 def _check_threshold(threshold: float) -> float:
     if math.isnan(threshold):
         raise ValueError("null_threshold must be a number; math.inf never abstains")
@@ -130,9 +130,10 @@ class QALearner(BunchLearner):
         "Write the model and its tokenizer to a folder that `qa_learner` and transformers can load."
         if not hasattr(self.model, "save_pretrained"):
             raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
+        folder = Path(folder).expanduser()
         self.model.save_pretrained(folder)
         self.dls.tokenizer.save_pretrained(folder)
-        return Path(folder)
+        return folder
 
 # %% ../../../nbs/api/qa/16_learner.ipynb #efbe11b6
 def _check_fit(model: QAModel, loader: QALoader) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULED_OUT', 'without_padding', 'QAModel']
 
-# %% ../../../nbs/api/qa/15_model.ipynb #ca2ad584
+# %% ../../../nbs/api/qa/15_model.ipynb #18b3436c
 import inspect
 import os
 from contextlib import ExitStack
@@ -20,18 +20,30 @@ from torch import Tensor, nn
 from ..core.files import FilePath
 from ..core.report import check_count
 from .item import KINDS
+from ..text.backbones import quiet_transformers
 from ..text.tokenizers import first_line
 
-# %% ../../../nbs/api/qa/15_model.ipynb #9eea37d3
+# %% ../../../nbs/api/qa/15_model.ipynb #af7bf22b
+def _refuse_missing(model: str, keys: list[str]) -> None:
+    if lacking := sorted(key for key in keys if "pooler" not in key):
+        raise ValueError(f"{model} has no weights for {lacking[0]}, so its encoder would be partly random")
+
+
 def _from_name(name: str) -> Any:
     from transformers import AutoModelForQuestionAnswering
 
     try:
         if not os.path.exists(name) and (os.path.isabs(name) or name.startswith(".")):
             raise FileNotFoundError("no such folder")
-        return AutoModelForQuestionAnswering.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        with quiet_transformers():
+            network, loading = AutoModelForQuestionAnswering.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
     except Exception as error:
         raise ValueError(f"Cannot load the model {name!r}: {first_line(error)}") from error
+    prefix = f"{network.base_model_prefix}."
+    _refuse_missing(f"The model {name!r}", [key for key in loading["missing_keys"] if key.startswith(prefix)])
+    return network
 
 
 def _network(model: Any) -> Any:
@@ -49,11 +61,10 @@ def _network(model: Any) -> Any:
         return model
     network = AutoModelForQuestionAnswering.from_config(deepcopy(model.config))
     missing = network.base_model.load_state_dict(model.base_model.state_dict(), strict=False).missing_keys
-    if lacking := [name for name in missing if "pooler" not in name]:
-        raise ValueError(f"A {type(model).__name__} has no weights for {lacking[0]}")
+    _refuse_missing(f"A {type(model).__name__}", missing)
     return network
 
-# %% ../../../nbs/api/qa/15_model.ipynb #6f136211
+# %% ../../../nbs/api/qa/15_model.ipynb #d0f690c0
 RULED_OUT = -1e4  # A logit that softmax turns to 0, and that half precision can hold
 _TAKE_READY_MASKS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 _KINDS_FILE = "answer_kinds.safetensors"
@@ -151,8 +162,10 @@ class QAModel(nn.Module):
 
     def save_pretrained(self, folder: FilePath) -> None:
         "Write a folder that transformers can load, with the head for kinds in a file of its own."
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self.network.save_pretrained(folder)
+        folder = Path(folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        with quiet_transformers():
+            self.network.save_pretrained(folder)
         if self.kind_head is None:
             Path(folder, _KINDS_FILE).unlink(missing_ok=True)
         else:
