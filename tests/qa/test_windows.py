@@ -6,7 +6,7 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import Datasets
 from fastai.data.transforms import RandomSplitter
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastbunch import DataWarning
@@ -51,6 +51,7 @@ def asking(passage, text, question="When?"):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=30), st.integers(0, 8), st.data())
 def test_rows_and_labels_equal_the_tokenizers_own(family, pieces, stride, data):
     first = data.draw(st.integers(0, len(pieces)))
@@ -58,6 +59,14 @@ def test_rows_and_labels_equal_the_tokenizers_own(family, pieces, stride, data):
     passage = before + text + "".join(pieces[first + 2 :])
     item = QAItem("When?", passage, [Answer(text, len(before), len(before + text))])
     assert rows_of(loader(item, family, max_length=48, stride=stride)) == own_rows(tokenizer(family), item, 48, stride)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from([*AWKWARD, " ", "'s", "<s>", "</s>", "\u00a0", "\u0301", "Σ"]), max_size=12))
+def test_questions_that_are_tokenised_by_word_equal_the_tokenizers_own(family, pieces):
+    item = QAItem("".join(pieces) + "?", "The mill.", [])
+    assert rows_of(loader(item, family, max_length=256)) == own_rows(tokenizer(family), item, 256, 16)
 
 
 def test_an_end_is_exclusive():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QAItemList', 'pack_questions', 'kinds_of', 'read_qa']
 
-# %% ../../../nbs/api/qa/05_readers.ipynb #48562c85
+# %% ../../../nbs/api/qa/05_readers.ipynb #092a05d1
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -17,10 +17,11 @@ from ..core.reading import Source, read_items
 from ..core.report import Errors, Report
 from ..core.store import Record, Store, pack
 from .formats import find_questions
-from .item import KINDS, UNKNOWN, Answer, QAItem, Scoring
+from .item import KINDS, Answer, QAItem, Scoring
 from .records import SUFFIXES
+from .spans import trim
 
-# %% ../../../nbs/api/qa/05_readers.ipynb #eebc939a
+# %% ../../../nbs/api/qa/05_readers.ipynb #9b066b5d
 @lru_cache(maxsize=1)  # Questions about a passage come one after the other
 def _hashes(passage: str) -> np.ndarray:
     forms = (passage, " ".join(passage.casefold().split()))
@@ -29,9 +30,8 @@ def _hashes(passage: str) -> np.ndarray:
 
 def _record(item: QAItem, scoring: Scoring, source: str) -> Record:
     hashes, first = _hashes(item.passage), item.answers[0] if item.answers else None
-    label = (
-        [first.start, first.end, KINDS.index(first.kind)] if first else [-1, -1, -1 if item.kind is None else UNKNOWN]
-    )
+    start, end = trim(item.passage, first.start, first.end) if first and first.start >= 0 else (-1, -1)
+    kind = -1 if item.kind is None else KINDS.index(item.kind)
     answers = item.answers and [(each.text, int(each.start), int(each.end), each.kind) for each in item.answers]
     return {
         "source": source,
@@ -39,9 +39,10 @@ def _record(item: QAItem, scoring: Scoring, source: str) -> Record:
         "passage_key": hashes[:1],
         "passage": item.passage,
         "question": item.question,
-        "label": np.array([label], np.int32),  # The first answer's start, end and kind; -1 for each that it lacks
+        "label": np.array([[start, end, kind]], np.int32),  # Of the first answer; -1 for each that it lacks
         "scoring": scoring,
-        "details": json.dumps([answers, item.history, item.id, item.turn, item.domain]),
+        "details": json.dumps([answers, item.id, item.turn, item.domain]),
+        "history": json.dumps(item.history) if item.history else "",
     }
 
 
@@ -51,12 +52,12 @@ class QAItemList(ItemList[QAItem]):
     kind = "qa"
 
     def _item(self, record: Record) -> QAItem:
-        answers, history, name, turn, domain = json.loads(record["details"])
+        answers, name, turn, domain = json.loads(record["details"])
         return QAItem(
             record["question"],
             record["passage"],
             answers and [Answer(*each) for each in answers],
-            history=history,
+            history=json.loads(record["history"] or "[]"),
             id=name,
             turn=turn,
             domain=domain,

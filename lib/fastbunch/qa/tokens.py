@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['Template', 'Layout', 'encodable', 'tokens_of']
 
-# %% ../../../nbs/api/qa/07_tokens.ipynb #65f30032
+# %% ../../../nbs/api/qa/07_tokens.ipynb #f6498614
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from tqdm import tqdm
 
 from ..core.cache import cached_store
 from ..core.report import check_count
 from ..core.store import Column, Columns, Store, offsets_of
 from .item import SPAN
-from .spans import narrow_span, trim
+from .spans import narrow_span
 from ..text.tokenizers import FastTokenizer, tokenizer_key
 
 # %% ../../../nbs/api/qa/07_tokens.ipynb #0a15f924
@@ -98,7 +99,7 @@ class Layout:
         "How long history may make a question, and what an over-long question is cut to."
         return self.max_question_length or (self.space - self.stride) // 2
 
-# %% ../../../nbs/api/qa/07_tokens.ipynb #3c63fa53
+# %% ../../../nbs/api/qa/07_tokens.ipynb #1b79dc61
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -107,33 +108,73 @@ def encodable(text: str) -> str:
     return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
 
 
-def _question_ids(store: Store, rows: range, layout: Layout) -> list[list[int]]:
-    parts = []
-    for row in rows:
-        turns = json.loads(store.field("details", row))[1][-layout.history :] if layout.history else []
-        parts.append([*(" ".join(turn).strip() for turn in turns), store.field("question", row)])
-    ids: list[list[int]] = [[] for _ in rows]
-    waiting, limit = list(range(len(rows))), layout.question_limit
-    while waiting:
-        texts = [encodable(" ".join(parts[number])) for number in waiting]
-        for number, encoding in zip(waiting, _encode(layout.tokenizer, texts, offsets=False), strict=True):
-            ids[number], parts[number] = encoding.ids, parts[number][1:]
-        waiting = [number for number in waiting if parts[number] and len(ids[number]) > limit]
+def _stops_at_spaces(backend: Tokenizer) -> bool:
+    splitter, normalizer = backend.pre_tokenizer, backend.normalizer
+    added = backend.get_added_tokens_decoder().values()
+    if getattr(backend.model, "dropout", None) or any(token.rstrip or " " in token.content for token in added):
+        return False
+    if isinstance(splitter, pre_tokenizers.ByteLevel):
+        return splitter.use_regex and normalizer is None
+    return isinstance(splitter, pre_tokenizers.BertPreTokenizer) and isinstance(normalizer, normalizers.BertNormalizer)
+
+
+class _WordCache:
+    "Gives the ids of texts that need no offsets."
+
+    def __init__(self, tokenizer: FastTokenizer) -> None:
+        self.tokenizer, self.by_word = tokenizer, _stops_at_spaces(tokenizer.backend_tokenizer)
+        self.known: dict[str, list[int]] = {}
+
+    def _words(self, text: str) -> list[str]:
+        if self.by_word and text.isprintable() and "  " not in text:
+            return text.replace(" ", "\n ").split("\n")  # Each word keeps the space before it
+        return [encodable(text)]
+
+    def __call__(self, texts: list[str]) -> list[list[int]]:
+        if len(self.known) > 200_000:
+            self.known.clear()
+        split = [self._words(text) for text in texts]
+        new = list(set(chain.from_iterable(split)) - self.known.keys())
+        self.known.update(zip(new, (each.ids for each in _encode(self.tokenizer, new, offsets=False)), strict=True))
+        return [list(chain.from_iterable(map(self.known.__getitem__, words))) for words in split]
+
+# %% ../../../nbs/api/qa/07_tokens.ipynb #b166ec7b
+def _texts(store: Store, name: str, rows: range) -> list[str]:
+    values, offsets = store.columns[name]
+    bounds = offsets[rows.start : rows.stop + 1]
+    data = values[bounds[0] : bounds[-1]].tobytes()
+    return [data[a:b].decode("utf-8", "surrogatepass") for a, b in pairwise((bounds - bounds[0]).tolist())]
+
+
+def _question_ids(store: Store, rows: range, layout: Layout, encode: _WordCache) -> list[list[int]]:
+    parts = [[question] for question in _texts(store, "question", rows)]
+    for part, history in zip(parts, _texts(store, "history", rows), strict=True):
+        if history and layout.history:
+            part[:0] = (" ".join(turn).strip() for turn in json.loads(history)[-layout.history :])
+    ids, limit = encode([" ".join(part) for part in parts]), layout.question_limit
+    while too_long := [number for number, part in enumerate(parts) if len(part) > 1 and len(ids[number]) > limit]:
+        for number, shorter in zip(too_long, encode([" ".join(parts[n][1:]) for n in too_long]), strict=True):
+            ids[number], parts[number] = shorter, parts[number][1:]
     return ids
 
-# %% ../../../nbs/api/qa/07_tokens.ipynb #ea51ee0b
-def _token_range(store: Store, row: int, offsets: np.ndarray, narrow: bool) -> tuple[int, int]:
-    "The first and last token of an answer. The last is before the first if no token covers it."
-    ((start, end, kind),) = store.field("label", row).tolist()
-    if start < 0:
-        return -1, -1
-    passage = store.field("passage", row)
-    if narrow and kind == SPAN and store.field("scoring", row) == "coqa":
-        start, end = narrow_span(passage, start, end, json.loads(store.field("details", row))[0][0][0])
-    start, end = trim(passage, start, end)
-    return int(offsets[1].searchsorted(start, "right")), int(offsets[0].searchsorted(end)) - 1
+# %% ../../../nbs/api/qa/07_tokens.ipynb #e56f82ed
+def _character_spans(store: Store, narrow: bool) -> np.ndarray:
+    labels = store.columns["label"].values
+    spans, scorings = labels[:, :2].copy(), _texts(store, "scoring", range(len(store)))
+    for row in np.flatnonzero(labels[:, 2] == SPAN).tolist() if narrow else ():
+        if scorings[row] == "coqa":
+            text = json.loads(store.field("details", row))[0][0][0]
+            spans[row] = narrow_span(store.field("passage", row), *spans[row].tolist(), text)
+    return spans
 
-# %% ../../../nbs/api/qa/07_tokens.ipynb #2103eab6
+
+def _token_ranges(offsets: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    "The first and last token of each of `spans`. The last is before the first if no token covers it."
+    # A token for a bare space may have an empty span that is out of order, which a search must not see.
+    starts, ends = np.minimum.accumulate(offsets[::-1, 0])[::-1], np.maximum.accumulate(offsets[:, 1])
+    return np.array([ends.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1]) - 1]).T
+
+# %% ../../../nbs/api/qa/07_tokens.ipynb #b0888fd6
 _VERSION = 1  # Raise this whenever the same items would give other tokens, so that caches are rebuilt
 _CHUNK = 2048
 
@@ -148,7 +189,9 @@ def _chunks(store: Store, layout: Layout) -> Iterator[Columns]:
     askers: dict[int, list[int]] = {}
     for row, owner in enumerate(owners):
         askers.setdefault(owner, []).append(row)
+    characters, encode = _character_spans(store, layout.narrow), _WordCache(layout.tokenizer)
     labels = np.empty((len(store), 3), np.int32)
+    labels[:, 0] = owners
     with tqdm(total=len(store), desc="Tokenising", unit="question", delay=2, mininterval=0.5, leave=False) as bar:
         for first in range(0, len(store), _CHUNK):
             rows = range(first, min(first + _CHUNK, len(store)))
@@ -159,15 +202,10 @@ def _chunks(store: Store, layout: Layout) -> Iterator[Columns]:
             for owner, encoding in zip(new, _encode(layout.tokenizer, texts), strict=True):
                 ids[owner - first] = encoding.ids
                 spans.append(np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2))
-                # A token for a bare space may have an empty span that is out of order, which a search must not see.
-                ordered = np.stack(
-                    [np.minimum.accumulate(spans[-1][::-1, 0])[::-1], np.maximum.accumulate(spans[-1][:, 1])]
-                )
-                for row in askers[owner]:
-                    labels[row] = owner, *_token_range(store, row, ordered, layout.narrow)
+                labels[askers[owner], 1:] = _token_ranges(spans[-1], characters[askers[owner]])
             passages = _column(ids)
             yield {
-                "question": _column(_question_ids(store, rows, layout)),
+                "question": _column(_question_ids(store, rows, layout, encode)),
                 "passage": passages,
                 "spans": Column(np.concatenate([np.empty((0, 2), np.int32), *spans]), passages.offsets),
                 "label": Column(labels[first : rows.stop], np.arange(len(rows) + 1)),

@@ -44,7 +44,7 @@ def _targets(kind: np.ndarray, first: np.ndarray, last: np.ndarray, length: np.n
     targets[:, kind < 0] = IGNORE
     return targets.T
 
-# %% ../../../nbs/api/qa/08_windows.ipynb #a113b54d
+# %% ../../../nbs/api/qa/08_windows.ipynb #37c4a738
 def windows_of(items: QAItemList, layout: Layout, training: bool = False) -> Windows:
     "The windows of `items`."
     if not len(items):
@@ -52,7 +52,6 @@ def windows_of(items: QAItemList, layout: Layout, training: bool = False) -> Win
         return Windows(items, Store({}, {}), none, none, none, none, none, none, none, none.reshape(0, 3), none)
     tokens, rows, kinds = tokens_of(items._store, layout), items._rows, kinds_of(items)
     owners, first, last = tokens.columns["label"].values[rows].T.astype(np.int64)
-    last[first < 0] = -2
     questions, passages = tokens.columns["question"].offsets, tokens.columns["passage"].offsets
     n_question, n_passage = questions[rows + 1] - questions[rows], passages[owners + 1] - passages[owners]
 
