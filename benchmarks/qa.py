@@ -1,0 +1,155 @@
+"""Question answering: XQuAD for speed and for the reference predictions, and the synthetic passages for learning."""
+
+import json
+import shutil
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Work, compare, verdict
+from fastbunch.core.cache import cache_folder
+from fastbunch.qa import QADataBunch, QAItemList, demo_items, qa_learner, read_qa, score_answers
+from fastbunch.text.tokenizers import load_tokenizer
+
+MAX_LENGTH, STRIDE = 384, 128
+RECIPE = "transformers' QA example recipe"
+
+
+def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
+    """Writes English XQuAD with 5 and with 16 questions a passage, which it reaches by repeating its own questions.
+
+    Copies of a passage are numbered, so that each has to be tokenised.
+    """
+    articles = json.loads((data / "text" / "xquad.en.json").read_text())["data"]
+    paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
+    for n_questions, n_copies in [(5, 3), (16, 1)]:
+        made = [
+            {
+                "context": f"{paragraph['context']} ({copy})",
+                "qas": [
+                    {**qa, "id": f"{qa['id']}-{copy}-{number}"}
+                    for number, qa in enumerate(islice(cycle(paragraph["qas"]), n_questions))
+                ],
+            }
+            for copy in range(n_copies)
+            for paragraph in paragraphs
+        ]
+        (scratch / f"{n_questions}.json").write_text(json.dumps({"version": "1.1", "data": [{"paragraphs": made}]}))
+    return data / "text", scratch
+
+
+def _recipe_labels(encoded: Any, answers: list[dict[str, Any]], class_id: int) -> list[tuple[int, int]]:
+    labels = []
+    for window, (number, offsets) in enumerate(
+        zip(encoded["overflow_to_sample_mapping"], encoded["offset_mapping"], strict=True)
+    ):
+        parts, start = encoded.sequence_ids(window), answers[number]["answer_start"]
+        end, null = start + len(answers[number]["text"]), encoded["input_ids"][window].index(class_id)
+        first, last = parts.index(1), len(parts) - 1 - parts[::-1].index(1)
+        if offsets[first][0] > start or offsets[last][1] < end:
+            labels.append((null, null))
+            continue
+        while first < last and offsets[first][1] <= start:
+            first += 1
+        while offsets[last][0] >= end:
+            last -= 1
+        labels.append((first, last))
+    return labels
+
+
+def recipe(rows: list[tuple[str, str, dict[str, Any]]], tokenizer: Any) -> int:
+    """What transformers' example does to loaded rows: each pair tokenised into windows, then labelled by its offsets.
+
+    The example also writes the result to an Arrow file. Leaving that out favours it.
+    """
+    for first in range(0, len(rows), 1000):
+        questions, passages, answers = map(list, zip(*rows[first : first + 1000], strict=True))
+        encoded = tokenizer(
+            questions,
+            passages,
+            truncation="only_second",
+            max_length=MAX_LENGTH,
+            stride=STRIDE,
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+            padding="max_length",
+        )
+        _recipe_labels(encoded, answers, tokenizer.cls_token_id)
+    return len(rows)
+
+
+def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
+    paragraphs = json.loads(path.read_text())["data"][0]["paragraphs"]
+    rows = [(qa["question"], each["context"], qa["answers"][0]) for each in paragraphs for qa in each["qas"]]
+    read_qa(path).save(saved := path.with_suffix(".npz"))
+
+    def ours(from_file: bool, cold: bool) -> int:
+        if cold:
+            shutil.rmtree(cache_folder(), ignore_errors=True)
+        items = read_qa(path, n_workers=1) if from_file else QAItemList.load(saved)
+        dls = QADataBunch.from_source(items, tokenizer=tokenizer, valid_pct=0, drop_last=False, device="cpu")
+        assert sum(len(batch[0]) for batch in dls.train) >= len(rows)
+        return len(rows)
+
+    def once() -> int:
+        backend = tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_batch([each["context"] for each in paragraphs])
+        return len(backend.encode_batch_fast([row[0] for row in rows]))
+
+    return {
+        "loaded items to all batches, cold cache": lambda: ours(from_file=False, cold=True),
+        RECIPE: lambda: recipe(rows, tokenizer),
+        "JSON file to all batches, cold cache": lambda: ours(from_file=True, cold=True),
+        "JSON file to all batches, warm cache": lambda: ours(from_file=True, cold=False),
+        "the tokenizer alone, on each text once": once,
+    }
+
+
+def speed(folders: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
+    tokenizer, met = load_tokenizer("FacebookAI/roberta-base"), []
+    for n_questions, target in [(5, 3), (16, 8)]:
+        contenders = _contenders(folders[1] / f"{n_questions}.json", tokenizer)
+        met += compare(
+            f"Preparing {n_questions} questions a passage", "questions", contenders, {RECIPE: target}, rounds
+        )
+    return met
+
+
+def reproduces(folder: Path, name: str, device: str) -> bool:
+    """Whether we give every prediction, and both figures, of the reference file `name`."""
+    golden = json.loads((folder / name).read_text())
+    expected, settings = golden["predictions"], golden["settings"]
+    items = read_qa(folder / "xquad.en.json")[: len(expected)]
+    sizes = {"max_length": settings["max_length"], "stride": settings["stride"]}
+    dls = QADataBunch.from_source(items, tokenizer=golden["model"], bs=4, valid_pct=0, device=device, **sizes)
+    answers = qa_learner(dls, golden["model"]).answer_all(items)
+    same = sum(
+        (ours.text, ours.start, ours.end) == (theirs["prediction"], theirs["start"], theirs["end"])
+        and abs(ours.score - theirs["score"]) < 0.01
+        for ours, theirs in zip(answers, expected, strict=True)
+    )
+    scores = score_answers(items, answers)
+    met = same == len(expected) and all(abs(scores[key] - golden[key]) < 1e-3 for key in ("exact_match", "f1"))
+    print(
+        f"{sizes['max_length']}/{sizes['stride']}: {same} of {len(expected)} predictions alike; "
+        f"EM {scores['exact_match']:.2f}, F1 {scores['f1']:.2f}: {verdict(met)}",
+        flush=True,
+    )
+    return met
+
+
+def learning(folders: tuple[Path, Path], device: str) -> list[bool]:
+    print("\nDistilBERT's reference predictions on English XQuAD, by window and stride")
+    met = [reproduces(folders[0], path.name, device) for path in sorted(folders[0].glob("golden-distilbert-*.json"))]
+    torch.manual_seed(0)
+    learn, started = qa_learner(QADataBunch.from_source(demo_items(), bs=16, device=device)), time.process_time()
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(4)
+    (exact, f1), seconds = learn.final_record[2:], time.process_time() - started
+    print(f"\nThe synthetic passages from scratch: EM {exact:.1f}, F1 {f1:.1f} after {seconds:.0f} s of CPU")
+    return met
