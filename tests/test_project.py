@@ -15,6 +15,8 @@ from music.case import MusicCase
 
 PACKAGE = ROOT / "lib" / "fastbunch"
 MAY_IMPORT = {"core": {"core"}, "layers": {"core", "layers"}} | {name: {"core", "layers", name} for name in PIPELINES}
+for name in {"qa", "rendered"} & set(PIPELINES):
+    MAY_IMPORT[name].add("text")
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

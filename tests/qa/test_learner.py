@@ -7,7 +7,7 @@ import transformers
 from fastai.learner import load_learner
 
 from fastbunch.cli import main
-from fastbunch.qa import QAModel, batch_to_dict, demo_items, qa_learner, read_qa
+from fastbunch.qa import QAModel, demo_items, original_layout, qa_learner, read_qa
 from fastbunch.qa import commands as commands_module
 from fastbunch.text import MaskedTextDataBunch, mlm_learner
 from qa.making import STORY, bunch, coqa, squad, tokenizer, write_json
@@ -40,7 +40,7 @@ def test_encoders_of_each_family_train_and_answer_as_in_transformers(kind):
     learn = fitted(qa_learner(bunch(coqa(), bs=3), config(kind)))
     batch = learn.dls.test_dl(read_qa(coqa())).one_batch()
     start, _, kinds = learn.model.eval()(*batch[:3])
-    theirs = learn.model.network(**batch_to_dict(batch))
+    theirs = learn.model.network(**original_layout(batch))
     assert torch.allclose(start[batch[1] == 1], theirs.start_logits[batch[1] == 1], atol=1e-5)
     assert kinds.shape == (3, 4) and theirs.loss.isfinite() and not batch[1].all()
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastbunch import DataWarning
-from fastbunch.qa import Answer, QABlock, QAItem, QALoader, ToQAItem, read_qa
+from fastbunch.qa import Answer, QABlock, QAItem, ToQAItem, read_qa
 from fastbunch.qa import tokens as tokens_module
+from fastbunch.qa.loader import QALoader
 from helpers import same_batches
 from qa.making import FAMILIES, STORY, bunch, coqa, own_rows, rows_of, squad, squad_rows, tokenizer, write_json
 
@@ -220,7 +221,7 @@ def test_what_cannot_work_is_refused():
         with pytest.raises(ValueError, match=message):
             bunch(coqa(), **options)
     with pytest.raises(ValueError, match="only block"):
-        DataBlock(blocks=(QABlock(tokenizer()), CategoryBlock), get_y=lambda item: item.kind).dataloaders(
+        DataBlock(blocks=(QABlock(tokenizer=tokenizer()), CategoryBlock), get_y=lambda item: item.kind).dataloaders(
             read_qa(coqa())
         )
     with pytest.raises(TypeError, match="must give a QAItem"):

@@ -6,7 +6,8 @@
 __all__ = ['LoaderEpochCallback', 'pad_to_widest', 'PadPredsCallback', 'MemoryCallback', 'BunchLearner']
 
 # %% ../../../nbs/api/core/16_learner.ipynb #332ff460
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import fastai.callback.hook  # noqa: F401 (adds `Learner.summary`)
@@ -105,3 +106,13 @@ class BunchLearner(Learner):
         super().__init__(dls, model, cbs=[LoaderEpochCallback(), PadPredsCallback(), *L(cbs)], **options)
         if hasattr(self, "recorder"):
             self.recorder.__dict__["loss"] = MeanLoss()  # Past `Callback.__setattr__`, which warns of the name
+
+    @contextmanager
+    def evaluating(self) -> Iterator[torch.nn.Module]:
+        "The model in evaluation mode and without gradients, for the length of a block."
+        was_training = self.model.training
+        try:
+            with torch.no_grad():
+                yield self.model.eval()
+        finally:
+            self.model.train(was_training)

@@ -118,8 +118,9 @@ class PlannedDL(ShowingDL):
         raise NotImplementedError
 
     def transform_batch(self, batch: Batch, epoch: Epoch, step: int) -> Batch:
-        "Run the batch transforms of one step, on the device. Override it to seed those that are random."
-        return self.after_batch(batch)
+        "Run the batch transforms of one step, on the device, with the global generators seeded for that step."
+        with seeded_globals(*epoch.seed, step, self.rank, 1):
+            return self.after_batch(batch)
 
     # What a pipeline can ask
 
@@ -290,7 +291,7 @@ class PlannedDL(ShowingDL):
         transforms = _foreign(self.after_batch)
         for step, batch in zip(steps, batches, strict=True):
             if batch is not None:
-                self.position = epoch.plan, step
+                self.position, self._step_seed = (epoch.plan, step), (*epoch.seed, step, 2)
                 batch = send(batch, self.device)
                 yield self.transform_batch(batch, epoch, step) if transforms else batch
         self.after_iter()
@@ -306,6 +307,10 @@ class PlannedDL(ShowingDL):
         for batch in self._pass(advance=False):
             return batch
         raise ValueError("This DataLoader does not contain any batches")
+
+    def step_rng(self, *salt: int) -> np.random.Generator:
+        "A generator for a callback to augment the latest batch with. It is the same on every rank, and after a resume."
+        return np.random.default_rng([*self._step_seed, *salt])
 
     def fresh_rows(self) -> np.ndarray:
         "Which rows of the latest batch do not continue the batch before it."

@@ -18,7 +18,7 @@ from .cache import cached_store, stamp_files
 from .files import find_files
 from .items import Item, ItemList
 from .report import DataError, Errors, Report, announce, cause, check_choice, check_count
-from .store import Columns, Record, Store, pack
+from .store import Columns, Record, Store, join, pack
 from .workers import default_workers, map_isolated
 
 # %% ../../../nbs/api/core/07_reading.ipynb #ca8e5de4
@@ -146,8 +146,7 @@ def read_items(
         stamp = stamp_files([each.name for each in sources] + [entry.source for entry in report.skipped] + beside)
         store = cached_store(list_type.kind, [[each.name for each in given], recurse, key], stamp, chunks, full_meta)
     else:
-        parts = [Store(chunk, {}) for chunk in chunks()]
-        store = Store(pack([part.record(row) for part in parts for row in range(len(part))]), full_meta())
+        store = Store(join(chunks()), full_meta())
 
     items = list_type(store)
     if not len(items):

@@ -80,14 +80,9 @@ class MusicLearner(BunchLearner):
         loader, sampler = self.dls.train, Sampler(pitch_temperature, duration_temperature, top_k, top_p)
         if loader.backwards or loader.y_offset != 1:
             raise ValueError("generate needs a model of the next token: train with y_offset=1 and backwards=False")
-        start, was_training = _as_prompt(prompt, loader), self.model.training
-        try:
-            with torch.no_grad():
-                return compose(
-                    _Predictor(self.model.eval(), loader), start, n_tokens, sampler, np.random.default_rng(seed)
-                )
-        finally:
-            self.model.train(was_training)
+        start = _as_prompt(prompt, loader)
+        with self.evaluating() as model:
+            return compose(_Predictor(model, loader), start, n_tokens, sampler, np.random.default_rng(seed))
 
 # %% ../../../nbs/api/music/15_learner.ipynb #f8311c81
 def music_learner(

@@ -19,8 +19,8 @@ class QABlock(TransformBlock):
 
     def __init__(
         self,
-        tokenizer: object = None,  # A fast tokenizer, a hub name or a folder; trained on the training split if left out
         *,
+        tokenizer: object = None,  # A fast tokenizer, a hub name or a folder; trained on the training split if left out
         max_length: int = 384,  # The most tokens in a row
         stride: int = 128,  # The passage tokens that neighbouring windows share
         history: int = 2,  # The most earlier turns of a dialogue to put before the question

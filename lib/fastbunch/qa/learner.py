@@ -65,16 +65,13 @@ class QALearner(BunchLearner):
 
     def _read(self, loader: QALoader, n_best: int = 1, max_answer_tokens: int | None = None) -> Reading:
         longest = self.max_answer_tokens if max_answer_tokens is None else max_answer_tokens
-        reading, was_training = None, self.model.training
-        try:
-            self.model.eval().to(loader.device)
-            with torch.no_grad():
-                for batch in loader:
-                    windows, numbers = loader.latest_windows()
-                    reading = reading or Reading(windows, max_answer_tokens=longest, n_best=n_best)
-                    reading.add(numbers, _logits(self.model(*batch[: loader.n_inp]), batch[1]))
-        finally:
-            self.model.train(was_training)
+        reading = None
+        with self.evaluating() as model:
+            model.to(loader.device)
+            for batch in loader:
+                windows, numbers = loader.latest_windows()
+                reading = reading or Reading(windows, max_answer_tokens=longest, n_best=n_best)
+                reading.add(numbers, _logits(model(*batch[: loader.n_inp]), batch[1]))
         if reading is None:
             raise ValueError("There are no questions to answer: pass a source, or hold some out for validation")
         return reading

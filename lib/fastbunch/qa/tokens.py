@@ -14,13 +14,12 @@ from functools import cached_property
 from importlib.metadata import version
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from tqdm import tqdm
 
-from ..core.cache import cached_store
+from ..core.cache import derived_store
 from ..core.report import check_count
 from ..core.store import Column, Columns, Store, offsets_of
 from .item import SPAN
@@ -60,6 +59,9 @@ def _template(tokenizer: FastTokenizer) -> Template:
     return Template(before, between, after, int(both[1, own[0]]), int(both[1, own[-1]]), pad)
 
 # %% ../../../nbs/api/qa/07_tokens.ipynb #eb11c923
+_VERSION = 1  # Raise this whenever the same items would give other tokens, so that caches are rebuilt
+
+
 @dataclass(frozen=True)
 class Layout:
     "How a question and its passage become rows. `QABlock` describes the options."
@@ -88,6 +90,12 @@ class Layout:
     def template(self) -> Template:
         "Where the special tokens go."
         return _template(self.tokenizer)
+
+    @cached_property
+    def key(self) -> list[Any]:
+        "What decides the tokens, as plain data."
+        options = [int(self.history), int(self.question_limit), bool(self.narrow)]
+        return [_VERSION, version("tokenizers"), tokenizer_key(self.tokenizer), *options]
 
     @property
     def space(self) -> int:
@@ -175,7 +183,6 @@ def _token_ranges(offsets: np.ndarray, spans: np.ndarray) -> np.ndarray:
     return np.array([ends.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1]) - 1]).T
 
 # %% ../../../nbs/api/qa/07_tokens.ipynb #b0888fd6
-_VERSION = 1  # Raise this whenever the same items would give other tokens, so that caches are rebuilt
 _CHUNK = 2048
 
 
@@ -212,30 +219,7 @@ def _chunks(store: Store, layout: Layout) -> Iterator[Columns]:
             }
             bar.update(len(rows))
 
-
-def _joined(parts: list[Column]) -> Column:
-    lengths = np.concatenate([np.diff(part.offsets) for part in parts])
-    return Column(np.concatenate([part.values for part in parts]), offsets_of(lengths))
-
 # %% ../../../nbs/api/qa/07_tokens.ipynb #63bd7a18
-_KNOWN: WeakKeyDictionary[Store, dict[Layout, Store]] = WeakKeyDictionary()
-
-
 def tokens_of(store: Store, layout: Layout) -> Store:
     "For each question: its ids, its passage's ids and their spans, and its label (passage row, first and last token)."
-    known = _KNOWN.setdefault(store, {})
-    if layout not in known and store.origin:
-        path, checksum = store.origin
-        key = [
-            path,
-            tokenizer_key(layout.tokenizer),
-            int(layout.history),
-            int(layout.question_limit),
-            bool(layout.narrow),
-        ]
-        stamp = f"{checksum} {_VERSION} {version('tokenizers')}"
-        known[layout] = cached_store("qa-tokens", key, stamp, lambda: _chunks(store, layout), dict)
-    elif layout not in known:
-        chunks = list(_chunks(store, layout))
-        known[layout] = Store({name: _joined([chunk[name] for chunk in chunks]) for name in chunks[0]}, {})
-    return known[layout]
+    return derived_store(store, "qa-tokens", layout.key, lambda: _chunks(store, layout))

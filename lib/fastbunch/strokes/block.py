@@ -19,7 +19,7 @@ from ..core.report import DataError, Errors, check_choice
 from ..core.splits import grouped_split
 from ..core.store import Store, pack
 from .encoding import Cut, EncodeStrokes, ToStrokeItem
-from .loader import StrokeDL
+from .loader import StrokeLoader
 from .readers import StrokeItemList, code_points, read_strokes
 from .transforms import RandomJitter, RandomScale, RandomSlant
 
@@ -47,7 +47,7 @@ class StrokeBlock(TransformBlock):
         super().__init__(
             type_tfms=ToStrokeItem(),
             batch_tfms=[augmentation(amount) for augmentation, amount in amounts.items() if amount],
-            dl_type=StrokeDL,
+            dl_type=StrokeLoader,
             dls_kwargs={"encoder": encoder, "bucket": bucket, "errors": errors},
         )
 

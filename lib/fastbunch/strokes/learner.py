@@ -9,8 +9,6 @@ __all__ = ['SquaredError', 'StrokeLearner', 'stroke_learner']
 import math
 import os
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,7 +28,7 @@ from .display import draw_attention
 from .encoding import ToStrokeItem
 from .ink import to_strokes
 from .item import StrokeItem
-from .loader import StrokeDL
+from .loader import StrokeLoader
 from .mixture import MixtureLoss, as_mixture
 from .model import StrokeLSTM
 from .readers import StrokeItemList, pack_strokes
@@ -55,15 +53,6 @@ class StrokeLearner(BunchLearner):
     "A `Learner` that can write."
 
     pipeline = "strokes"
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[nn.Module]:
-        was_training = self.model.training
-        try:
-            with torch.no_grad():
-                yield self.model.eval()
-        finally:
-            self.model.train(was_training)
 
     def _encoded(self, sample: object) -> tuple[np.ndarray, str]:
         "The offsets of a whole sample in the model's unit, and its text."
@@ -101,7 +90,7 @@ class StrokeLearner(BunchLearner):
             predict = Predictor(model, encoder.spell(before + line), len(encoder.vocab))
             return write_line(predict, primer, len(line), encoder.pace, bias, rng) * [encoder.std, encoder.std, 1]
 
-        with self._evaluating() as model:
+        with self.evaluating() as model:
             strokes = stack_lines([to_strokes(write_one(model, line)) if line else [] for line in lines])
         return StrokeItem.from_strokes(strokes, "\n".join(lines))
 
@@ -115,7 +104,7 @@ class StrokeLearner(BunchLearner):
         if not isinstance(self.model, StrokeLSTM):
             raise TypeError(f"show_attention needs a StrokeLSTM, not a {type(self.model).__name__}")
         (offsets, text), encoder = self._encoded(sample), self.dls.train.encoder
-        with self._evaluating() as model:
+        with self.evaluating() as model:
             view = Predictor(model, encoder.spell(text), len(encoder.vocab))
             x = torch.tensor(np.pad(offsets[:-1], [(1, 0), (0, 0)])[None], device=view.device)
             phi = self.model.advance(x, view.c, view.c_mask)[1][0, :, :-1]
@@ -133,7 +122,7 @@ class StrokeLearner(BunchLearner):
         scored: list[tuple[float, Any, int]] = []
         for loader in (self.dls.test_dl(each, shuffle=True, drop_last=False) for each in lists if len(each)):
             losses = np.empty(len(loader.items))  # Not from `get_preds`, which would keep every output
-            with self._evaluating() as model, self.loss_not_reduced():
+            with self.evaluating() as model, self.loss_not_reduced():
                 model.to(loader.device)
                 losses[loader.get_idxs()] = np.concatenate(
                     [self.loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
@@ -167,7 +156,7 @@ def stroke_learner(
     **learner_options: Any,  # For fastai's `Learner`
 ) -> StrokeLearner:
     "A learner that predicts the pen's next move, given the text."
-    if not isinstance(dls.train, StrokeDL) or not dls.train.alone:
+    if not isinstance(dls.train, StrokeLoader) or not dls.train.alone:
         raise ValueError(
             "stroke_learner predicts the next point, so it needs a lone StrokeBlock; for labels use Learner"
         )

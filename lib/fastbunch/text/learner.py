@@ -99,13 +99,8 @@ class MaskedLMLearner(BunchLearner):
             ids = np.array(backend.encode(text, add_special_tokens=False).ids, np.int64)
         if len(between) == 1 or len(places := np.flatnonzero(ids == vocabulary.mask_id)) != len(between) - 1:
             raise ValueError(f"There is nothing to fill in {text[:60]!r}: mark each gap with {tokenizer.mask_token}")
-        was_training = self.model.training
-        try:
-            with torch.no_grad():
-                self.model.eval()
-                chances = self._chances(ids, places)[:, vocabulary.ordinary_ids]
-        finally:
-            self.model.train(was_training)
+        with self.evaluating():
+            chances = self._chances(ids, places)[:, vocabulary.ordinary_ids]
         values, indices = chances.topk(min(top_k, chances.shape[1]))
         filled, guesses = between[0], []
         for best, probabilities, after in zip(indices.numpy(), values.tolist(), between[1:], strict=True):
