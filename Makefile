@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --editable
 
+# Only the modules that are used get compiled, on their first import. That must be kept, or every process pays again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test export bench
 
 # Train on the built-in chorales and write a composition to runs/music.

@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks.harness import compare, one_core, verdict
+from fastbunch.core.commands import Run
 from fastbunch.core.display import Batch
 from fastbunch.core.runtime import send
 from fastbunch.strokes import StrokeDataBunch, StrokeItem, demo_items, read_strokes, stroke_learner
@@ -162,7 +163,7 @@ def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     warnings.filterwarnings("ignore", "load_learner")
     items, started = demo_items(), time.process_time()
     with one_core(), redirect_stdout(io.StringIO()):
-        model = train(demo_items, out=str(paths[0] / "run"), device=device)[0]
+        model = train(demo_items, Run("strokes", {}, out=str(paths[0] / "run"), device=device))[0]
     seconds, learn = time.process_time() - started, load_learner(model)
     seen = {word for item in items for word in item.text.split()}
     words = [word for word in WORDS if word not in seen]

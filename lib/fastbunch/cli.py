@@ -112,8 +112,14 @@ def _run(argv: list[str]) -> None:
     if pipeline is None:
         subparser.parse_args(rest)
         subparser.error("name the pipeline or the model first")
+    from fastbunch.core.commands import Run
+
     commands = _commands(pipeline)
-    functions = {"train": [commands.read, commands.train], "check": [commands.read], "predict": [commands.predict]}
+    functions: dict[str, list[Any]] = {
+        "train": [commands.read, commands.train, Run.__init__],
+        "check": [commands.read],
+        "predict": [commands.predict],
+    }
     names = [_add_flags(subparser, function) for function in functions[command]]
     arguments = subparser.parse_intermixed_args(rest)
     options = [{name: getattr(arguments, name) for name in each} for each in names]
@@ -122,7 +128,8 @@ def _run(argv: list[str]) -> None:
         warnings.simplefilter("ignore", DataWarning)  # The whole report is printed
         _check(commands.read(arguments.source, **options[0]), commands, arguments)
     elif command == "train":
-        _print_results(commands.train(lambda: commands.read(arguments.source, **options[0]), **options[1]))
+        run = Run(pipeline, options[1], **options[2])
+        _print_results(commands.train(lambda: commands.read(arguments.source, **options[0]), run, **options[1]))
     else:
         _print_results(commands.predict(learn, arguments.inputs, **options[0]))
 

@@ -14,6 +14,12 @@ class Case:
     block_options = {}  # Small sizes, with augmentation left on
     takes_labels = False  # Whether the block can be the input of a CategoryBlock
     train_flags = []  # For a quick `fastbunch train`
+    rank_tolerance = 1e-3  # How far two ranks' figures may be from one process's, after training
+    waits_for_the_device = []  # Callbacks that need the values of a batch, which the meta device lacks
+
+    def long_run_callbacks(self):
+        """The pipeline's callbacks that a resumed run must reproduce."""
+        return []
 
     def write(self, folder, n_items):
         """Writes `n_items` distinct items of unequal sizes, a few files at least, into `folder`."""

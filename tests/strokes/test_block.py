@@ -112,7 +112,7 @@ def test_a_cut_is_a_prefix_that_ends_with_the_pen_up(parts, max_len):
 
 @pytest.mark.parametrize("cut", ["lift", "proportional"])
 def test_the_loader_cuts_as_the_transform_does(cut):
-    items = words("bell", "e", "be bell be", "little", "eeeeee")
+    items = words("bell", "e", "be bell be", "little", "eeeeee", "b" * 12)
     with quietly():
         dls = bunch(items, max_len=40, cut=cut)
     assert any("within a stroke" in entry.reason for entry in dls.report.repaired)

@@ -3,6 +3,7 @@ import torch
 
 from contract.case import Case
 from fastbunch.text import MaskedTextBlock, MaskedTextDataBunch, TextItem, TextItemList, mlm_learner, read_text
+from fastbunch.text.learner import SelectedOnlyCallback
 from text.making import document, tiny
 
 
@@ -18,6 +19,7 @@ class TextCase(Case):
     read, list_type = staticmethod(read_text), TextItemList
     block_type, bunch_type = MaskedTextBlock, MaskedTextDataBunch
     block_options = {"block_size": 24, "vocab_size": 280, "masking_prob": 0.3}
+    waits_for_the_device = [SelectedOnlyCallback]
     train_flags = ["--block-size", "32", "--width", "16", "--depth", "1", "--vocab-size", "280"]
 
     def write(self, folder, n_items):

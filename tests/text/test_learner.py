@@ -89,9 +89,10 @@ def test_the_head_sees_selected_positions_only_and_gives_transformers_loss(kind)
     with network.get_output_embeddings().register_forward_hook(lambda _, __, out: seen.append(out.shape[:-1].numel())):
         loss, perplexity, accuracy = learn.validate()
     expected = network(input_ids=ids, attention_mask=attention, labels=labels)
-    assert sum(seen) == (labels != -100).sum()
+    n_selected = (labels != -100).sum().item()
+    assert n_selected <= sum(seen) <= n_selected + len(dls.valid) * dls.valid.bs < labels.numel() / 2
     assert (loss, math.log(perplexity)) == pytest.approx([expected.loss.item()] * 2, rel=1e-5)
-    assert accuracy == pytest.approx((expected.logits.argmax(-1) == labels).sum().item() / sum(seen))
+    assert accuracy == pytest.approx((expected.logits.argmax(-1) == labels).sum().item() / n_selected)
 
 
 def test_the_loss_is_finite_when_nothing_is_selected():
@@ -99,7 +100,7 @@ def test_the_loss_is_finite_when_nothing_is_selected():
         kept = []
 
         def after_loss(self):
-            self.kept.append((self.yb[0].numel(), self.loss.item()))
+            self.kept.append(((self.yb[0] != -100).sum().item(), self.loss.item()))
 
     learn = mlm_learner(
         loaders(["the cat"] * 12, packed=False, bs=1, splitter=lambda _: (range(11), [11])), tiny(), cbs=Scored()

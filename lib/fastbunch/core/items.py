@@ -9,6 +9,7 @@ __all__ = ['ItemType', 'Item', 'content_keys', 'ItemList']
 import hashlib
 import operator
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
@@ -89,6 +90,11 @@ class ItemList(Generic[ItemType]):
         values, offsets = self._store.columns[name]
         starts = offsets[self._rows]
         return values, starts, offsets[self._rows + 1] - starts
+
+    def checksum(self) -> int:
+        "Changes with the items' content, choice and order, but not with where their files are."
+        content = sorted(each for each in self._store.checksums.items() if not each[0].startswith("source"))
+        return zlib.crc32(self._rows.astype("<i8").data, zlib.crc32(repr(content).encode()))
 
     def save(self, path: FilePath) -> None:
         "Write the items and the report to one file, which needs neither the sources nor the cache."

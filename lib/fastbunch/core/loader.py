@@ -6,6 +6,7 @@
 __all__ = ['IGNORE', 'Epoch', 'PlannedDL']
 
 # %% ../../../nbs/api/core/13_loader.ipynb #9ef419da
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +27,7 @@ from .items import ItemList
 from .options import option_names, refuse_unknown
 from .plans import ItemPlan, Plan, Rows
 from .report import check_count
-from .runtime import map_steps, seeded_globals, send
+from .runtime import map_steps, one_ahead, outlive_sigterm, pinned, seeded_globals, send
 
 # %% ../../../nbs/api/core/13_loader.ipynb #67d2c4c7
 IGNORE = -100  # A target that is not scored
@@ -77,6 +78,7 @@ class PlannedDL(ShowingDL):
         seed: int = 0,
         rank: int = 0,  # This process takes rows `rank`, `rank + world_size`, … of `bs * world_size`
         world_size: int = 1,
+        prefetch: bool | None = None,  # Build the next batch in a thread; if left out, only for an accelerator
         **options: Any,  # fastai's
     ) -> None:
         refuse_unknown(options, option_names(type(self)))
@@ -90,8 +92,8 @@ class PlannedDL(ShowingDL):
         dataset = self._as_datasets(dataset, split_idx=0)
         if any(isinstance(tfm, self.encoder_type) for tl in dataset.tls[1:] for tfm in tl.tfms.fs):
             raise ValueError(f"The block of a {type(self).__name__} must come first in `blocks`, and only once")
-        self.seed, self.rank, self.world_size = seed, rank, world_size
-        self.epoch, self.start_step = 0, 0
+        self.seed, self.rank, self.world_size, self.prefetch = seed, rank, world_size, prefetch
+        self.epoch, self.start_step, self.seconds_waited = 0, 0, 0.0
         self.position: tuple[Plan, int] | None = None  # The plan and the step of the latest batch
         self._role = _Role(tuple(tl.tfms for tl in dataset.tls[1:]), dataset.n_inp - 1)
         self._packed: tuple[int | None, ItemList] | None = None
@@ -193,7 +195,7 @@ class PlannedDL(ShowingDL):
     def _samples(self, indices: Iterable[int]) -> list[Batch]:
         return [sample for sample in map(self.do_item, indices) if sample is not None]
 
-    def _items(self) -> ItemList:
+    def _items(self) -> Any:
         "The list to plan with. Where rows are items, only its lengths matter to the slow path."
         if (self.rows_are_items and isinstance(self.dataset.items, self.list_type)) or self.is_fast:
             return self.dataset.items[: self.n]
@@ -276,7 +278,18 @@ class PlannedDL(ShowingDL):
         "The batch as it is: its tensors do not line up with the parts of a sample."
         return batch
 
+    def _built(self, epoch: Epoch, steps: range) -> Iterator[Batch | None]:
+        "The batches of `steps`, from workers, from a thread, or as they are asked for."
+        build, device = self._builder(epoch), torch.device(self.device or "cpu")
+        wants_thread = device.type != "cpu" if self.prefetch is None else self.prefetch
+        # A user's code runs under seeded global generators, which a thread would share with the model.
+        if wants_thread and not self.fake_l.num_workers and self.is_fast and self.alone:
+            return one_ahead(lambda step: pinned(self._fast_batch(epoch, step), device), steps)
+        options = {"timeout": self.timeout, "worker_init_fn": self._start_worker, "pin_memory": device.type == "cuda"}
+        return map_steps(build, steps, self.fake_l.num_workers, **options)
+
     def _pass(self, advance: bool) -> Iterator[Batch]:
+        asked = time.perf_counter()
         self.before_iter()
         self._check_hooks()
         items = self._items()
@@ -284,19 +297,20 @@ class PlannedDL(ShowingDL):
         steps = range(self.start_step, len(epoch.plan))
         if advance:
             self.set_epoch(self.epoch + self.training)
-        workers = self.fake_l.num_workers if advance else 0
-        batches = map_steps(
-            self._builder(epoch), steps, workers, timeout=self.timeout, worker_init_fn=self._start_worker
-        )
+        batches = self._built(epoch, steps) if advance else map(self._builder(epoch), steps)
         transforms = _foreign(self.after_batch)
         for step, batch in zip(steps, batches, strict=True):
             if batch is not None:
                 self.position, self._step_seed = (epoch.plan, step), (*epoch.seed, step, 2)
                 batch = send(batch, self.device)
-                yield self.transform_batch(batch, epoch, step) if transforms else batch
+                batch = self.transform_batch(batch, epoch, step) if transforms else batch
+                self.seconds_waited += time.perf_counter() - asked
+                yield batch
+                asked = time.perf_counter()
         self.after_iter()
 
     def _start_worker(self, number: int) -> None:
+        outlive_sigterm()
         self.wif()
 
     def __iter__(self) -> Iterator[Batch]:
@@ -333,15 +347,18 @@ class PlannedDL(ShowingDL):
             self._role = replace(self._role, reshaped=(n_transforms, added))
         return self.n_inputs + self._role.other_inputs + self._role.reshaped[1]
 
+    def own_options(self) -> dict[str, Any]:
+        "The present value of each option that is not fastai's."
+        names = {*self._options, *(option_names(type(self)) - _FASTAI_OPTIONS).intersection(vars(self))}
+        return {name: vars(self).get(name, self._options.get(name)) for name in sorted(names)}
+
     def new(self, dataset: Any = None, cls: type | None = None, **options: Any) -> Self:
         "A loader like this one. One made from a validation loader for other data is a test loader."
         if dataset is not None:
             dataset = self._as_datasets(dataset, self.dataset.split_idx)
             for tl in dataset.tls if not len(dataset) else ():
                 tl.splits = L([[], []])  # Or an export would carry an index for every item
-        names = {*self._options, *(option_names(type(self)) - _FASTAI_OPTIONS).intersection(vars(self))}
-        current = {name: vars(self).get(name, self._options.get(name)) for name in names}
-        loader = DataLoader.new(self, dataset, cls, **{**current, "do_setup": False, **options})
+        loader = DataLoader.new(self, dataset, cls, **{**self.own_options(), "do_setup": False, **options})
         if isinstance(loader, PlannedDL):
             _ = self.n_inp  # Settled while there is data to try
             is_test = self.is_test or (dataset is not None and not self.training)

@@ -82,7 +82,8 @@ class StreamPlan(Plan):
         return self.n_steps
 
     def rows(self, step: int) -> Rows:
-        if step not in self.block:  # Looking up 64 steps costs little more than looking up one
+        block = self.block  # Another thread may replace it
+        if step not in block:  # Looking up 64 steps costs little more than looking up one
             steps = np.arange(step, min(step + 64, self.n_steps))[:, None]
             starts = (self.row_starts + steps * self.width) % self.total
             slots = self.bounds[1:].searchsorted(starts.T, "right").T.copy()
@@ -90,8 +91,8 @@ class StreamPlan(Plan):
             rows = map(
                 Rows, steps[:, 0].tolist(), slots, starts - self.bounds[slots], fresh, self.first_numbers + steps
             )
-            self.block = {each.step: each for each in rows}
-        return self.block[step]
+            self.block = block = {each.step: each for each in rows}
+        return block[step]
 
 # %% ../../../nbs/api/core/09_plans.ipynb #83e4a033
 class PieceStreamPlan(Plan):

@@ -90,13 +90,13 @@ class Store:
     def __len__(self) -> int:
         return next((len(column.offsets) - 1 for column in self.columns.values()), 0)
 
-    def field(self, name: str, row: int) -> Any:
+    def field(self, name: str, row: int | np.integer) -> Any:
         "One field of one record: a str, or a view of the column."
         values, offsets = self.columns[name]
         part = values[offsets[row] : offsets[row + 1]]
         return part.tobytes().decode("utf-8", "surrogatepass") if part.dtype == _TEXT else part
 
-    def record(self, row: int) -> Record:
+    def record(self, row: int | np.integer) -> Record:
         "Every field of one record."
         return {name: self.field(name, row) for name in self.columns}
 
@@ -104,7 +104,7 @@ class Store:
     def checksums(self) -> dict[str, int]:
         "A checksum of each column's content, the same in memory, in any file and on any machine."
         return {
-            name: zlib.crc32(offsets, zlib.crc32(np.ascontiguousarray(values)))
+            name: zlib.crc32(offsets.data, zlib.crc32(values.reshape(-1).view(np.uint8).data))
             for name, (values, offsets) in self.columns.items()
         }
 

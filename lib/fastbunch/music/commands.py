@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.commands import fit_and_export, save_preview, spread, start_run, unused_path
+from ..core.commands import Run, save_preview, spread, unused_path
 from ..core.report import Errors
 from .block import MusicDataBunch
 from .learner import MusicLearner, music_learner
@@ -40,28 +40,23 @@ def describe(items: MusicItemList) -> dict[str, Any]:
 # %% ../../../nbs/api/music/16_commands.ipynb #4033eeb4
 def train(
     read: Callable[[], MusicItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/music",  # folder for the model, its metrics and a sample
     epochs: int = 5,  # passes over the data
     bs: int = 12,  # rows in a batch
-    seed: int = 0,  # for the split, the batches, the weights and the sample
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the pieces that is held out
     bptt: int = 128,  # tokens in a row
     width: int = 64,  # of the transformer
     depth: int = 2,  # of the transformer
     memory: bool = False,  # attend into the previous batch too
 ) -> list[Path]:
     "Train a model, and have it compose."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     model = MusicTransformer(width=width, depth=depth, context=bptt, memory=memory)
-    dls = MusicDataBunch.from_source(read(), bs=bs, bptt=bptt, valid_pct=valid_pct, seed=seed, device=chosen)
-    print(f"Training on {len(dls.train_ds):,} pieces, with {len(dls.valid_ds):,} held out", flush=True)
+    dls = MusicDataBunch.from_source(read(), bs=bs, bptt=bptt, **run.data_options)
     learn = music_learner(dls, model)
-    written = fit_and_export(learn, out, epochs)
-    sample = learn.generate(n_tokens=512, top_p=0.9, seed=seed)
-    picture = save_preview([sample], Path(out, "sample.png"), titles=[""], figsize=(10, 3))
-    return [*written, sample.to_midi(Path(out, "sample.mid")), picture]
+    written = run.fit(learn, epochs, "pieces")
+    sample = learn.generate(n_tokens=512, top_p=0.9, seed=run.seed)
+    picture = save_preview([sample], run.out / "sample.png", titles=[""], figsize=(10, 3))
+    return [*written, sample.to_midi(run.out / "sample.mid"), picture]
 
 
 def predict(

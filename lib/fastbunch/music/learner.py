@@ -15,7 +15,8 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
 
-from ..core.learner import BunchLearner, MemoryCallback
+from ..core.callbacks import MemoryCallback
+from ..core.learner import BunchLearner
 from ..core.metrics import Perplexity, TokenAccuracy, TokenLoss
 from ..core.report import naming
 from .item import MusicItem

@@ -97,6 +97,14 @@ class MusicTransformer(nn.Module):
         "Forget all earlier batches."
         self.state = None
 
+    def get_memory(self) -> list[Tensor]:
+        "What is remembered, as batch-first tensors for a checkpoint."
+        return [] if self.state is None else [self.state.recent, self.state.past.lengths, *self.state.past.layers]
+
+    def set_memory(self, tensors: list[Tensor]) -> None:
+        "The inverse of `get_memory`."
+        self.state = MusicState(tensors[0], Past(tuple(tensors[2:]), tensors[1])) if tensors else None
+
     def carry_over(self, keep: npt.ArrayLike) -> None:
         "Remember only the rows where `keep` is true. The next batch has `len(keep)` rows."
         keep = np.asarray(keep)

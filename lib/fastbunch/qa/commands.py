@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.commands import fit_and_export, save_preview, spread, start_run, unused_path
+from ..core.commands import Run, save_preview, spread, unused_path
 from ..core.files import decode_text
 from ..core.reading import as_source
 from ..core.report import Errors, check_count, naming
@@ -59,13 +59,10 @@ def _save_sample(learn: QALearner, items: QAItemList, path: Path) -> Path:
 
 def train(
     read: Callable[[], QAItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/qa",  # folder for the model, its metrics and a sample
     epochs: int = 4,  # passes over the data
     bs: int = 16,  # windows in a batch
-    seed: int = 0,  # for the split, the batches and the weights
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the questions that is held out, by passage
     model: str | None = None,  # hub name or folder of a model to fine-tune; a small new one if left out
     tokenizer: str | None = None,  # hub name or folder; the model's own, or else one trained on the data
     lr: float | None = None,  # the highest learning rate; chosen by the model's width if left out
@@ -76,20 +73,18 @@ def train(
     depth: int = 2,  # of a new model
 ) -> list[Path]:
     "Train a model, and draw some of its answers."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     if lr is not None and not 0 < lr < math.inf:
         raise ValueError(f"--lr must be above 0, not {lr}")
     items = read()
     if (kinds_of(items) < 0).all():
         raise ValueError(f"None of the questions has answers to train on; the first is {items[0]}")
-    options: dict[str, Any] = {"max_length": max_length, "stride": stride, "history": history, "device": chosen}
-    dls = QADataBunch.from_source(items, bs=bs, valid_pct=valid_pct, seed=seed, tokenizer=tokenizer or model, **options)
+    options: dict[str, Any] = {"max_length": max_length, "stride": stride, "history": history}
+    dls = QADataBunch.from_source(items, bs=bs, **run.data_options, tokenizer=tokenizer or model, **options)
     sizes: dict[str, Any] = {"max_length": max_length, "width": width, "depth": depth, "kinds": has_verdicts(dls.train)}
     learn = qa_learner(dls, model or QAModel.untrained(len(dls.tokenizer), **sizes))
     learn.lr = lr or learn.lr
-    print(f"Training on {len(dls.train_ds):,} questions, with {len(dls.valid_ds):,} held out", flush=True)
-    written = [*fit_and_export(learn, out, epochs), learn.save_pretrained(Path(out, "pretrained"))]
-    return [*written, _save_sample(learn, dls.valid_ds.items or dls.train_ds.items, Path(out, "sample.png"))]
+    written = [*run.fit(learn, epochs, "questions"), learn.save_pretrained(run.out / "pretrained")]
+    return [*written, _save_sample(learn, dls.valid_ds.items or dls.train_ds.items, run.out / "sample.png")]
 
 # %% ../../../nbs/api/qa/17_commands.ipynb #1f758b4d
 def _line(answer: Answer) -> str:

@@ -9,6 +9,7 @@ __all__ = ['best_spans', 'Reading']
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +52,8 @@ class Reading:
 
     def answers(self, null_threshold: float = 0.0) -> list[list[Answer]]:
         "Up to `n_best` answers to each question, best first; none for a question whose windows were not added."
-        candidates, null_scores = defaultdict(list), defaultdict(list)
+        candidates: dict[int, list[Any]] = defaultdict(list)
+        null_scores = defaultdict(list)
         for numbers, parts in self.batches:
             for number, scores, first, last, null, kind in zip(
                 numbers, *(part.tolist() for part in parts), strict=True

@@ -57,7 +57,8 @@ def _questions(number: int, rng: random.Random) -> Iterator[QAItem]:
     start = passage.index(evidence)
     verdict = Answer("yes" if swims else "no", start, start + len(evidence), "yes" if swims else "no")
     asked: list[tuple[str, list[Answer | str]]] = [(question, [answer]) for question, _, answer in facts[1:]]
-    for index, (question, answers) in enumerate([*asked, (facts[0][0], []), ("Can {name} swim?", [verdict])]):
+    asked += [(facts[0][0], []), ("Can {name} swim?", [verdict])]
+    for index, (question, answers) in enumerate(asked):
         key = f"{number}-{index}"
         yield QAItem(
             question.format(name=name), passage, answers, id=key, domain="synthetic", source=f"synthetic#{key}"

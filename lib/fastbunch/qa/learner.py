@@ -19,8 +19,9 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..core.callbacks import pad_to_widest
 from ..core.files import FilePath
-from ..core.learner import BunchLearner, pad_to_widest
+from ..core.learner import BunchLearner
 from ..core.report import check_count
 from .decoding import Reading
 from .item import KINDS, NO, YES, Answer, QAItem

@@ -56,7 +56,7 @@ class QALoader(PlannedDL):
         dataset = self._as_datasets(dataset, split_idx=0)
         if len(dataset.tls) > 1:
             raise ValueError("A QABlock makes its own targets, so it must be the only block")
-        self.tokenizer = self._given if tokenizer is not None else getattr(dataset.tls[0].tfms, "tokenizer", None)
+        self.tokenizer: Any = self._given if tokenizer is not None else getattr(dataset.tls[0].tfms, "tokenizer", None)
         if self.tokenizer is None:
             raise ValueError("A QALoader needs a tokenizer: pass one, or put ToQAItem among the dataset's transforms")
         self.max_length, self.stride, self.history = max_length, stride, history

@@ -172,7 +172,7 @@ def _character_spans(store: Store, narrow: bool) -> np.ndarray:
     for row in np.flatnonzero(labels[:, 2] == SPAN).tolist() if narrow else ():
         if scorings[row] == "coqa":
             text = json.loads(store.field("details", row))[0][0][0]
-            spans[row] = narrow_span(store.field("passage", row), *spans[row].tolist(), text)
+            spans[row] = narrow_span(store.field("passage", row), int(spans[row, 0]), int(spans[row, 1]), text)
     return spans
 
 

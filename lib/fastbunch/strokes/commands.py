@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 from fastai.learner import load_learner
 
-from ..core.commands import fit_and_export, spread, start_run, unused_path
+from ..core.commands import Run, spread, unused_path
 from ..core.report import DataError, Errors, check_count, naming
 from .block import StrokeDataBunch
 from .learner import StrokeLearner, stroke_learner
@@ -68,34 +68,27 @@ def _load(path: str) -> StrokeLearner:
 
 def train(
     read: Callable[[], StrokeItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/strokes",  # folder for the model, its metrics and a sample
     epochs: int = 4,  # passes over the data
     bs: int = 16,  # lines in a batch
-    seed: int = 0,  # for the split, the batches, the weights and the sample
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the lines that is held out
     size: Literal["small", "paper"] = "small",  # of the model; the paper's has three layers of 400 cells
     max_len: int | None = None,  # cut longer lines at a pen lift
     start_from: str | None = None,  # a model.pkl that you trust, to train further; its vocabulary grows as needed
 ) -> list[Path]:
     "Train a model, and have it write."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     check_count("--max-len", 1 if max_len is None else max_len)
     old = _load(start_from) if start_from else None
     fitted = {"vocab": old.dls.vocab, "std": old.dls.std, "grow_vocab": True} if old else {}
-    dls = StrokeDataBunch.from_source(
-        read(), bs=bs, valid_pct=valid_pct, seed=seed, max_len=max_len, device=chosen, **fitted
-    )
-    print(f"Training on {len(dls.train_ds):,} lines, with {len(dls.valid_ds):,} held out", flush=True)
+    dls = StrokeDataBunch.from_source(read(), bs=bs, **run.data_options, max_len=max_len, **fitted)
     if old:
         learn = stroke_learner(dls, old.model)
         learn.lr /= 10  # A full-size step would undo what the model knows
     else:
         learn = stroke_learner(dls, StrokeLSTM.paper(dls.vocab, pace=dls.pace) if size == "paper" else None)
-    written = fit_and_export(learn, out, epochs)
-    sample = learn.write(_sample_text(dls), seed=seed)
-    return [*written, sample.to_svg(Path(out, "sample.svg")), sample.to_png(Path(out, "sample.png"))]
+    written = run.fit(learn, epochs, "lines")
+    sample = learn.write(_sample_text(dls), seed=run.seed)
+    return [*written, sample.to_svg(run.out / "sample.svg"), sample.to_png(run.out / "sample.png")]
 
 
 def predict(

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ..core.commands import fit_and_export, save_preview, spread, start_run
+from ..core.commands import Run, save_preview, spread
 from ..core.report import Errors, check_count, naming
 from .block import MaskedTextDataBunch
 from .formats import SUFFIXES
@@ -56,13 +56,10 @@ def _save_sample(learn: MaskedLMLearner, path: Path) -> Path:
 
 def train(
     read: Callable[[], TextItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/text",  # folder for the model, its metrics, a sample and the encoder in transformers' format
     epochs: int = 5,  # passes over the data
     bs: int = 16,  # rows in a batch
-    seed: int = 0,  # for the split, the batches and the weights
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the documents that is held out
     model: str | None = None,  # a hub name or a folder to start from; a new small RoBERTa if left out
     tokenizer: str | None = None,  # a hub name or a folder; that of --model, or else a new one, if left out
     vocab_size: int = 4096,  # the most tokens of a new tokenizer
@@ -75,7 +72,6 @@ def train(
     lr: float | None = None,  # the highest learning rate; one that suits the model if left out
 ) -> list[Path]:
     "Train a model, and draw its guesses."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     if lr is not None and not lr > 0:
         raise ValueError(f"--lr must be above 0, not {lr}")
     check_count("--width", width, 16)
@@ -83,9 +79,7 @@ def train(
     dls = MaskedTextDataBunch.from_source(
         read(),
         bs=bs,
-        valid_pct=valid_pct,
-        seed=seed,
-        device=chosen,
+        **run.data_options,
         tokenizer=tokenizer or model,
         vocab_size=vocab_size,
         block_size=block_size,
@@ -95,9 +89,8 @@ def train(
     )
     learn = mlm_learner(dls, model or reference_model(dls, width=width, depth=depth))
     learn.lr = lr or (learn.lr if model else reference_lr(width))
-    print(f"Training on {len(dls.train_ds):,} documents, with {len(dls.valid_ds):,} held out", flush=True)
-    written = fit_and_export(learn, out, epochs)
-    return [*written, learn.save_pretrained(Path(out, "encoder")), _save_sample(learn, Path(out, "sample.png"))]
+    written = run.fit(learn, epochs, "documents")
+    return [*written, learn.save_pretrained(run.out / "encoder"), _save_sample(learn, run.out / "sample.png")]
 
 
 def predict(

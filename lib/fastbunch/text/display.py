@@ -13,6 +13,7 @@ from functools import cache
 from itertools import groupby
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
@@ -78,14 +79,15 @@ def draw_text(
 ) -> Axes:
     "Draw `parts` one after the other, wrapped. What does not fit ends in an ellipsis."
     ax = ax or plt.subplots(figsize=figsize, layout="constrained")[1]
-    width, height = ax.bbox.size * 72 / ax.figure.dpi
+    width, height = np.multiply(ax.bbox.size, 72 / ax.figure.dpi)
     n_columns, n_lines = max(8, int(width / (0.602 * fontsize))), max(1, int(height / (1.35 * fontsize)))
     lines = _lines(parts, n_columns)
     shown = [line for _, line in zip(range(n_lines), lines, strict=False)]
     if next(lines, None) is not None:
         shown[-1] = [*shown[-1][:-1], ("…", None)]
     # Points, not data units: the letters keep their size when the layout resizes the axes, and so must the boxes.
-    points = Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + ScaledTranslation(0, 1, ax.transAxes)
+    corner = ScaledTranslation(0, 1, ax.transAxes)  # type: ignore[arg-type]
+    points = Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + corner
     ax.add_patch(Rectangle((0, 0), 1, 1, transform=ax.transAxes, color="0.97"))
     for row, line in enumerate(shown):
         x, y = 0.0, -(row + 1) * 1.35 * fontsize

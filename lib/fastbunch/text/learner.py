@@ -18,6 +18,7 @@ from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
+from torch.nn.functional import pad
 
 from ..core.files import FilePath
 from ..core.learner import BunchLearner
@@ -34,21 +35,20 @@ from .tokenizers import FastTokenizer, load_tokenizer
 from .vocabulary import uncut, vocabulary_of
 
 # %% ../../../nbs/api/text/16_learner.ipynb #c37f035d
-def _unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-
-
 class SelectedOnlyCallback(Callback):
     "Has a `MaskedLM` run its head on the selected positions only."
 
     order = 70  # After callbacks that look at the batch, or change it
 
     def before_batch(self) -> None:
-        is_ours = isinstance(_unwrapped(self.model), MaskedLM) and (len(self.xb), len(self.yb)) == (2, 1)
+        is_ours = isinstance(self.model, MaskedLM) and (len(self.xb), len(self.yb)) == (2, 1)
         if is_ours and (self.training or getattr(self.learn, "gather_preds", None) is None):
             labels = self.yb[0].flatten()
             selected = (labels != IGNORE).nonzero().flatten()
-            self.learn.xb, self.learn.yb = (*self.xb, selected), (labels[selected],)
+            bs = len(self.yb[0])
+            padding = 0, max(-len(selected) % bs, bs - len(selected))
+            self.learn.xb = (*self.xb, pad(selected, padding).view(bs, -1))
+            self.learn.yb = (pad(labels[selected], padding, value=IGNORE).view(bs, -1),)
 
 # %% ../../../nbs/api/text/16_learner.ipynb #3a2be4bc
 class Guess(NamedTuple):
@@ -122,7 +122,7 @@ class MaskedLMLearner(BunchLearner):
 
     def save_pretrained(self, folder: FilePath) -> Path:
         "Write the model and the tokenizer for transformers' Auto classes, and for `qa_learner`. Returns `folder`."
-        model, path = _unwrapped(self.model), Path(folder).expanduser()
+        model, path = self.model, Path(folder).expanduser()
         if not isinstance(model, MaskedLM):
             raise TypeError(
                 f"Only transformers' models can be saved this way; use `export` for a {type(model).__name__}"

@@ -99,11 +99,11 @@ def mask_span(ids: np.ndarray, labels: np.ndarray, key: np.uint64, first: int, r
 @njit(cache=True, nogil=True)
 def copy_ids(source: np.ndarray, ids: np.ndarray, size: int) -> bool:
     "Copy `source` into `ids`, and say whether all are from 0 to below `size`."
-    bad = 0
+    bad = np.int64(0)
     for i in range(len(source)):
         ids[i] = value = np.int64(source[i])
         bad |= value | (size - 1 - value)
-    return bad >= 0
+    return bool(bad >= 0)
 
 
 @njit(cache=True, nogil=True)
@@ -132,7 +132,9 @@ def mask_tokens(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     "Masked ids and their labels, as new int64 tensors on the device of `ids`."
     if not hasattr(tokenizer, "backend_tokenizer"):
-        tokenizer = _load_once(tokenizer) if isinstance(tokenizer, str | os.PathLike) else load_tokenizer(tokenizer)
+        tokenizer = (
+            _load_once(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else load_tokenizer(tokenizer)
+        )
     vocabulary, array = vocabulary_of(tokenizer), check_ids(ids)
     rule = masking_rule(vocabulary, masking_prob, mask_share, random_share, whole_word)
     seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed

@@ -32,7 +32,7 @@ class MaskedLM(nn.Module):
         projection = self.network.get_output_embeddings()
         if projection is None:
             raise ValueError(f"A {type(model).__name__} has no masked-token head; load it with AutoModelForMaskedLM")
-        # An untied head keeps a second bias that it never uses, and DistributedDataParallel would wait for it.
+        # An untied head keeps a second bias that it never uses, which should not count as trainable.
         for head in (module for module in self.network.modules() if getattr(module, "decoder", None) is projection):
             if getattr(head, "bias", None) is not None and head.bias is not projection.bias:
                 head.bias = nn.Parameter(torch.zeros_like(projection.bias), requires_grad=False)
@@ -56,11 +56,12 @@ class MaskedLM(nn.Module):
         attention: Tensor | None = None,  # 0 at padding
         selected: Tensor | None = None,  # Places in the flattened batch
     ) -> Tensor:
-        "Logits of shape `(batch, time, vocabulary)`, or a row of them for each of `selected`."
+        "Logits of shape `(batch, time, vocabulary)`, or `(*selected.shape, vocabulary)`."
         if attention is not None and not ids.is_cpu and self.network.config.model_type == "roberta":
             # Given the plain mask, transformers waits for the device to say whether there is any padding.
             attention = (attention == 0)[:, None, None].to(self.network.dtype) * -1e4
         if selected is None:
             return self.network(input_ids=ids, attention_mask=attention, return_dict=True).logits
-        with self.encoder.register_forward_hook(partial(_keep, selected)):
-            return self.network(input_ids=ids, attention_mask=attention, return_dict=True).logits.squeeze(0)
+        with self.encoder.register_forward_hook(partial(_keep, selected.flatten())):
+            logits = self.network(input_ids=ids, attention_mask=attention, return_dict=True).logits
+        return logits.view(*selected.shape, logits.shape[-1])

@@ -104,7 +104,7 @@ def _as_item(value: Any) -> TextItem:
         item = TextItem(str(value))
     elif isinstance(value, TextItem):
         item = value
-    elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         item = TextItem(ids=value)
     elif value is None or str(value) in ("nan", "<NA>"):
         raise DataError("no text")

@@ -1,0 +1,147 @@
+"""Promises 5 and 6: a killed run resumes, and ranks agree. Also what can be shown of a GPU without one."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.training import GradientAccumulation
+from fastai.learner import Recorder
+from fastai.optimizer import SGD
+from torch._subclasses import FakeTensorMode
+
+from fastbunch import CheckpointCallback
+from fastbunch.cli import main
+from helpers import same_batches
+from processes import in_processes
+from runs import Kill, Seen, identical, outcome, without_dropout
+
+
+def fit_with_checkpoints(case, source, folder, kill):
+    learn, seen = case.learner(case.loaders(source)), Seen()
+    steps = len(learn.dls.train)
+    callbacks = [CheckpointCallback(folder, every_steps=steps + 1), seen, *case.long_run_callbacks()]
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(3, cbs=callbacks + [Kill(steps + 3)] * kill)
+    return outcome(learn), len(seen.rows), steps
+
+
+def test_a_killed_run_ends_with_the_same_weights(case, source, tmp_path):
+    _, [(unbroken, _, steps)] = in_processes(fit_with_checkpoints, case, source, "unbroken", False)
+    assert in_processes(fit_with_checkpoints, case, source, "killed", True)[0] == [-signal.SIGKILL]
+    moved = shutil.move(source, tmp_path / "elsewhere")
+    _, [(resumed, steps_done, _)] = in_processes(fit_with_checkpoints, case, moved, "killed", False)
+    assert steps > 2 and steps_done == 2 * steps - 1 and identical(resumed, unbroken)
+
+
+def fit_shared(case, source, bs):
+    learn, seen = case.learner(case.loaders(source, bs=bs, val_bs=3), opt_func=SGD), Seen()
+    without_dropout(learn.model)
+    for module in learn.model.modules():  # Statistics of a rank's own rows are not those of the whole batch
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.eval().train = lambda *_: None
+    with learn.no_bar(), learn.no_logging():
+        before = learn.validate()
+        learn.fit(2, lr=0.01, cbs=seen)
+    return seen.rows, list(before), outcome(learn)
+
+
+def test_two_ranks_see_and_report_what_one_process_does(case, source):
+    rows, before, alone = fit_shared(case, source, 4)
+    codes, ranks = in_processes(fit_shared, case, source, 2, ranks=2)
+    assert codes == [0, 0] and identical(ranks[0][2], ranks[1][2])
+    for rank, (own_rows, own_before, shared) in enumerate(ranks):
+        assert own_rows == [step[rank::2] for step in rows] and own_before == before
+        assert sum(shared["values"], []) == pytest.approx(sum(alone["values"], []), rel=case.rank_tolerance, abs=1e-6)
+
+
+def test_the_command_line_resumes(case, source, capsys, tmp_path):
+    command = ["train", case.name, str(source), "--out", "run", "--epochs", "2", "--bs", "4", *case.train_flags]
+    assert main([*command, "--checkpoint-minutes", "1e-9"]) == 0
+    finished = torch.load("run/checkpoint.pt", weights_only=True)
+    shutil.move("run/checkpoint.previous.pt", "run/checkpoint.pt")
+    assert main([*command, "--resume", "--seed", "1"]) == 1 and "seed is 1 instead of 0" in capsys.readouterr().err
+    assert main([*command, "--resume"]) == 0
+    resumed = torch.load("run/checkpoint.pt", weights_only=True)
+    assert [row[:-1] for row in resumed["rows"]] == [row[:-1] for row in finished["rows"]]
+    assert len((tmp_path / "run" / "metrics.csv").read_text().splitlines()) == 3
+
+
+def test_a_thread_builds_the_same_batches(case, source, dls):
+    ahead = case.loaders(source, prefetch=True)
+    assert all(same_batches(first, second) for first, second in zip(ahead.loaders * 2, dls.loaders * 2, strict=True))
+
+
+def test_gradients_accumulate_over_rows(learn):
+    class Steps(Callback):
+        taken = 0
+
+        def after_step(self):
+            self.taken += 1
+
+    learn.fit(2, cbs=[GradientAccumulation(8), steps := Steps()])
+    assert steps.taken == len(learn.dls.train)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_losses_are_float32_under_autocast(learn, dtype):
+    batch, n_inp = learn.dls.one_batch(), learn.dls.n_inp
+    exact = learn.loss_func(learn.model.eval()(*batch[:n_inp]), *batch[n_inp:])
+    with torch.autocast("cpu", dtype):
+        loss = learn.loss_func(learn.model(*batch[:n_inp]), *batch[n_inp:])
+    loss.backward()
+    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(exact.item(), rel=0.05)
+    assert all(each.grad.isfinite().all() for each in learn.model.parameters() if each.grad is not None)
+
+
+def test_a_fit_leaves_nothing_on_the_host(case, source):
+    class Devices(Callback):
+        def after_loss(self):
+            found.update(part.device.type for part in (*self.xb, *self.yb, self.loss))
+
+    learn, found = case.learner(case.loaders(source, device="meta"), metrics=[]), set()
+    learn.remove_cbs([Recorder, *case.waits_for_the_device])
+    with learn.no_bar():
+        learn.fit(1, cbs=Devices())
+    assert found == {"meta"}
+
+
+def test_fake_tensors_find_no_mixed_devices(case, source):
+    """Fake tensors also check the operations that the meta device lets pass, such as `gather`."""
+    dls = case.loaders(source, device="meta")
+    learn, batch = case.learner(dls), dls.one_batch()
+    learn.model.to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        batch = [mode.from_tensor(part) for part in batch]
+        assert learn.loss_func(learn.model(*batch[: dls.n_inp]), *batch[dls.n_inp :]).device.type == "meta"
+
+
+def test_a_compiled_model_trains_and_exports(case, source):
+    values = []
+    for is_compiled in (False, True):
+        learn = case.learner(case.loaders(source))
+        without_dropout(learn.model)
+        if is_compiled:
+            learn.model.compile(backend="eager", dynamic=True)
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(1)
+        values.append(list(learn.recorder.values[0]))
+    learn.export("model.pkl")
+    assert values[1] == pytest.approx(values[0], rel=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["to_fp32", "to_bf16", "to_fp16"])
+def test_a_run_resumes_on_a_gpu(case, source, dls, precision):
+    on_gpu = case.loaders(source, device="cuda")
+    assert all(part.is_cuda for part in on_gpu.one_batch())
+    for first, second in zip(on_gpu.valid, dls.valid, strict=True):
+        torch.testing.assert_close([part.cpu() for part in first], list(second))
+    ends = []
+    for _ in range(2):
+        learn = getattr(case.learner(case.loaders(source, device="cuda")), precision)()
+        learn.fit(2, cbs=CheckpointCallback("run", every_steps=1))
+        ends.append(list(learn.recorder.values[-1]))
+        shutil.move("run/checkpoint.previous.pt", "run/checkpoint.pt")
+    assert ends[1] == pytest.approx(ends[0], rel=1e-2)
