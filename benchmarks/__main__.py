@@ -10,10 +10,12 @@ from pathlib import Path
 from fastbunch import DataWarning
 from fastbunch.cli import PIPELINES
 
+NAMES = (*PIPELINES, "large")
+
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Compare fastbunch with its peers.")
-    parser.add_argument("name", nargs="?", choices=PIPELINES, help="one pipeline; all if left out")
+    parser.add_argument("name", nargs="?", choices=NAMES, help="one benchmark; all if left out")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5, help="of each speed comparison")
     parser.add_argument("--only", choices=["speed", "learning"])
@@ -27,7 +29,7 @@ def main() -> int:
     print(f"{platform.machine()}, {os.cpu_count()} cores, {arguments.device}")
     print(f"Python {platform.python_version()}, {versions}")
     met = []
-    for name in [arguments.name] if arguments.name else PIPELINES:
+    for name in [arguments.name] if arguments.name else NAMES:
         module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["FASTBUNCH_CACHE"] = str(Path(scratch, "cache"))

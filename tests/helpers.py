@@ -1,11 +1,13 @@
 """Small things that tests of every pipeline use."""
 
+import io
 import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from fastbunch import DataWarning
@@ -35,6 +37,19 @@ def same_batches(first, second):
     assert first, "no batches to compare"
     pairs = [pair for a, b in zip(first, second, strict=False) for pair in zip(a, b, strict=True)]
     return len(first) == len(second) and all(torch.equal(a, b) for a, b in pairs)
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def one_to_a_folder(root, files):
+    """Writes each of `files`, a name and its text or bytes, into a folder of its own. Returns the folders."""
+    for name, content in files.items():
+        (root / name.replace(".", "-")).mkdir(parents=True)
+        (root / name.replace(".", "-") / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return [root / name.replace(".", "-") for name in files]
 
 
 def python(*arguments, **options):

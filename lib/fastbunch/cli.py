@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType, NoneType
 from typing import Any, Literal, get_args, get_origin
 
+from .core.limits import Limits
 from .core.report import DataError, DataWarning, naming
 
 # %% ../../nbs/api/01_cli.ipynb #68935413
@@ -69,19 +70,24 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 # %% ../../nbs/api/01_cli.ipynb #fac8141a
 def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> None:
-    from fastbunch.core.commands import save_preview
-    from fastbunch.core.splits import groups_of
+    from fastbunch.core.commands import save_preview, survey
 
-    facts = {"items": len(items), "distinct": len(set(groups_of(items))), **commands.describe(items)}
+    facts = survey(items)
+    duplicates = facts.pop("duplicates")
+    facts |= commands.describe(items)
     if arguments.preview:
         save_preview(list(items[:6]), arguments.preview)
     if arguments.json:
-        print(json.dumps({**facts, **items.report.to_dict()}, indent=2))
+        print(json.dumps({**facts, "duplicates": duplicates, **items.report.to_dict()}, indent=2))
         return
     for name, fact in facts.items():
-        print(
-            f"{name}:", ", ".join(f"{key} {value}" for key, value in fact.items()) if isinstance(fact, dict) else fact
-        )
+        if isinstance(fact, dict):
+            parts = [f"{key} {value}" for key, value in fact.items()]
+            fact = ", ".join(parts[:30]) + f" and {len(parts) - 30} more" * (len(parts) > 30)
+        print(f"{name}: {fact}")
+    print(f"duplicates: {sum(len(same) - 1 for same in duplicates)}" + " (--json lists all)" * (len(duplicates) > 10))
+    for same in duplicates[:10]:
+        print("  " + " = ".join(same[:4]) + " = …" * (len(same) > 4))
     print(items.report)
 
 
@@ -115,23 +121,25 @@ def _run(argv: list[str]) -> None:
     from fastbunch.core.commands import Run
 
     commands = _commands(pipeline)
-    functions: dict[str, list[Any]] = {
-        "train": [commands.read, commands.train, Run.__init__],
-        "check": [commands.read],
-        "predict": [commands.predict],
+    functions: dict[str, dict[str, Any]] = {
+        "train": {"read": commands.read, "own": commands.train, "run": Run.__init__, "limits": Limits.__init__},
+        "check": {"read": commands.read, "limits": Limits.__init__},
+        "predict": {"own": commands.predict},
     }
-    names = [_add_flags(subparser, function) for function in functions[command]]
+    names = {part: _add_flags(subparser, function) for part, function in functions[command].items()}
     arguments = subparser.parse_intermixed_args(rest)
-    options = [{name: getattr(arguments, name) for name in each} for each in names]
+    options = {part: {name: getattr(arguments, name) for name in names[part]} for part in names}
+
+    def read() -> Any:
+        return commands.read(arguments.source, Limits(**options["limits"]), **options["read"])
 
     if command == "check":
         warnings.simplefilter("ignore", DataWarning)  # The whole report is printed
-        _check(commands.read(arguments.source, **options[0]), commands, arguments)
+        _check(read(), commands, arguments)
     elif command == "train":
-        run = Run(pipeline, options[1], **options[2])
-        _print_results(commands.train(lambda: commands.read(arguments.source, **options[0]), run, **options[1]))
+        _print_results(commands.train(read, Run(pipeline, options["own"], **options["run"]), **options["own"]))
     else:
-        _print_results(commands.predict(learn, arguments.inputs, **options[0]))
+        _print_results(commands.predict(learn, arguments.inputs, **options["own"]))
 
 
 def _print_results(results: Sequence[Path | str]) -> None:

@@ -12,8 +12,11 @@ class Case:
     n_items = 24
     read = list_type = block_type = bunch_type = None
     block_options = {}  # Small sizes, with augmentation left on
+    has_commands = True
+    files_are_items = True  # False if annotations name the files, so that they cannot be renamed
     takes_labels = False  # Whether the block can be the input of a CategoryBlock
     train_flags = []  # For a quick `fastbunch train`
+    drawn_by_rank = {}  # Block options that turn off any augmentation which each rank draws for itself
     rank_tolerance = 1e-3  # How far two ranks' figures may be from one process's, after training
     waits_for_the_device = []  # Callbacks that need the values of a batch, which the meta device lacks
 
@@ -27,6 +30,13 @@ class Case:
 
     def write_bad(self, folder):
         """Adds one unusable file to `folder`, and returns its path."""
+        raise NotImplementedError
+
+    def formats(self, folder):
+        """Writes a small clean sample of each format, each in a folder of its own, and returns what to read.
+
+        Text files should have an accent, so that their encoding matters.
+        """
         raise NotImplementedError
 
     def learner(self, dls, **options):

@@ -5,10 +5,16 @@ import pytest
 from fastbunch.cli import PIPELINES
 
 
-@pytest.fixture(params=PIPELINES)
+@pytest.fixture(params=[*PIPELINES, "dna"])
 def case(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return import_module(f"{request.param}.case").CASE()
+
+
+@pytest.fixture
+def commands(case):
+    if not case.has_commands:
+        pytest.skip("this pipeline is not on the command line")
 
 
 @pytest.fixture

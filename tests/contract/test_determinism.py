@@ -73,7 +73,7 @@ def test_epochs_count_on_across_fits(case, source, learn, stock):
     learn = Learner(learn.dls, learn.model, loss_func=learn.loss_func) if stock else learn
     keep = KeepBatches()
     learn.fit(2, cbs=keep)
-    learn.get_preds(ds_idx=0)
+    learn.get_preds(ds_idx=0, act=lambda predictions: predictions)
     learn.fit(1, cbs=keep)
     reference = case.loaders(source).train
     assert len(keep.kept) == 3 and all(same_batches(epoch, reference) for epoch in keep.kept)

@@ -64,7 +64,7 @@ def test_a_saved_list_needs_neither_sources_nor_cache(case, source, cache):
         assert all(archive[name] is not None for name in archive)
 
 
-def test_check(case, source, capsys):
+def test_check(case, commands, source, capsys):
     bad = case.write_bad(source)
     assert main(["check", case.name, str(source), "--json", "--preview", "preview.png"]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -75,7 +75,7 @@ def test_check(case, source, capsys):
     assert f"skipped {bad}: " in capsys.readouterr().out
 
 
-def test_train_then_predict(case, source, capsys):
+def test_train_then_predict(case, commands, source, capsys):
     for out in ("run", "again"):
         assert (
             main(["train", case.name, str(source), "--out", out, "--epochs", "2", "--bs", "4", *case.train_flags]) == 0
@@ -95,7 +95,15 @@ def test_train_then_predict(case, source, capsys):
 
 
 @pytest.mark.parametrize("command", ["check", "train"])
-def test_the_command_line_gives_one_message(case, command, capsys):
+def test_the_command_line_gives_one_message(case, commands, command, capsys):
     assert main([command, case.name, "nowhere"]) == 1
     printed = capsys.readouterr()
     assert printed.out == "" and printed.err.count("fastbunch: error:") == 1 and "nowhere" in printed.err
+
+
+def test_check_lists_duplicates_and_folders(case, commands, source, capsys):
+    copy = shutil.copytree(source, source.with_name("copy"))
+    assert main(["check", case.name, str(source), str(copy), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert sum(result["folders"].values()) == result["items"] == 2 * len(result["duplicates"]) == 2 * case.n_items
+    assert all(first.replace(str(source), str(copy)) == second for first, second in result["duplicates"])

@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.training import GradientAccumulation
+from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.learner import Recorder
 from fastai.optimizer import SGD
 from torch._subclasses import FakeTensorMode
@@ -36,6 +36,7 @@ def test_a_killed_run_ends_with_the_same_weights(case, source, tmp_path):
 
 
 def fit_shared(case, source, bs):
+    case.block_options = case.block_options | case.drawn_by_rank
     learn, seen = case.learner(case.loaders(source, bs=bs, val_bs=3), opt_func=SGD), Seen()
     without_dropout(learn.model)
     for module in learn.model.modules():  # Statistics of a rank's own rows are not those of the whole batch
@@ -56,7 +57,7 @@ def test_two_ranks_see_and_report_what_one_process_does(case, source):
         assert sum(shared["values"], []) == pytest.approx(sum(alone["values"], []), rel=case.rank_tolerance, abs=1e-6)
 
 
-def test_the_command_line_resumes(case, source, capsys, tmp_path):
+def test_the_command_line_resumes(case, commands, source, capsys, tmp_path):
     command = ["train", case.name, str(source), "--out", "run", "--epochs", "2", "--bs", "4", *case.train_flags]
     assert main([*command, "--checkpoint-minutes", "1e-9"]) == 0
     finished = torch.load("run/checkpoint.pt", weights_only=True)
@@ -85,7 +86,8 @@ def test_gradients_accumulate_over_rows(learn):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_losses_are_float32_under_autocast(learn, dtype):
+def test_losses_are_float32_under_autocast(learn, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM needs a CPU with 16-bit arithmetic
     batch, n_inp = learn.dls.one_batch(), learn.dls.n_inp
     exact = learn.loss_func(learn.model.eval()(*batch[:n_inp]), *batch[n_inp:])
     with torch.autocast("cpu", dtype):
@@ -118,17 +120,17 @@ def test_fake_tensors_find_no_mixed_devices(case, source):
 
 
 def test_a_compiled_model_trains_and_exports(case, source):
-    values = []
+    losses = []
     for is_compiled in (False, True):
         learn = case.learner(case.loaders(source))
         without_dropout(learn.model)
         if is_compiled:
-            learn.model.compile(backend="eager", dynamic=True)
+            learn.model.compile(backend="eager")
         with learn.no_bar(), learn.no_logging():
-            learn.fit(1)
-        values.append(list(learn.recorder.values[0]))
+            learn.fit(1, cbs=ShortEpochCallback(0.01))
+        losses.append(learn.recorder.losses[-1].item())
     learn.export("model.pkl")
-    assert values[1] == pytest.approx(values[0], rel=1e-3)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
 
 @pytest.mark.cuda

@@ -9,11 +9,10 @@ from torch import nn
 
 from fastbunch import BunchLearner, ItemList
 from fastbunch.core.loader import PlannedDL
-from fastbunch.core.store import Store, pack
 
 
 class PointList(ItemList):
-    def _item(self, record):
+    def to_item(self, record):
         return record["xy"]
 
 
@@ -22,7 +21,7 @@ class ToPoint(Transform):
 
 
 def pack_points(points):
-    return PointList(Store(pack([{"xy": np.array(point, np.float32)} for point in points]), {}))
+    return PointList.from_records({"xy": np.array(point, np.float32)} for point in points)
 
 
 class PointLoader(PlannedDL):

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from fastcore.foundation import L
 
-from core.words import read_words, write_words
-from fastbunch import DataError
+from core.words import WordList, read_words, write_words
+from fastbunch import DataError, DataWarning, read_items
 from fastbunch.core import store, workers
 from helpers import ROOT, quietly, reasons
 
@@ -132,6 +132,38 @@ def test_links_are_followed_once_and_odd_names_survive(folder, tmp_path):
     items = read_words(folder)
     assert list(items) == ["do", "re", "mi", "fa", "sol"] and items._store.field("source", 4) == str(odd)
     assert list(read_words(folder, recurse=False)) == ["do", "re", "mi", "sol"]
+
+
+def parse_many(source, report):
+    for number in range(7):
+        yield {"source": source.name, "word": f"{source.text()}{number}"}
+    if source.text() == "bad":
+        raise DataError("fails at its end")
+
+
+@pytest.mark.parametrize("n_workers", [0, 1])
+@pytest.mark.parametrize("part_size", [1, 2500, 9000, 10**6])
+def test_spooled_records_keep_their_order_and_a_late_failure_leaves_none(
+    tmp_path, cache, monkeypatch, n_workers, part_size
+):
+    monkeypatch.setattr("fastbunch.core.spool._PART_SIZE", part_size)
+    words = ["a", "b", "bad", "c"] * 8
+    with pytest.warns(DataWarning, match="8 skipped"):
+        items = read_items(
+            WordList, write_words(tmp_path, words), parse_many, suffixes=[".txt"], key=0, n_workers=n_workers
+        )
+    assert list(items) == [f"{word}{number}" for word in words if word != "bad" for number in range(7)]
+    assert {path.suffix for path in cache.iterdir()} <= {".npz", ".lock"}
+
+
+def test_a_full_disk_while_spooling_is_not_blamed_on_the_file(folder, monkeypatch):
+    def no_space(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("fastbunch.core.spool._PART_SIZE", 1)
+    monkeypatch.setattr("numpy.savez", no_space)
+    with pytest.raises(OSError, match="Cannot write the cache.*No space"):
+        read_words(folder, n_workers=1)
 
 
 def test_bad_options_are_not_taken_for_bad_data(folder):

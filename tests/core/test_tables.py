@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastbunch import DataError
+from fastbunch.core.files import decode_text
 from fastbunch.core.tables import json_lines, read_table
 
 CELLS = st.text('xy é,;|\t"\n', min_size=1).filter(str.strip)
@@ -34,3 +35,8 @@ def test_what_cannot_be_read_is_explained():
         with pytest.raises(DataError, match=reason):
             read_table(data, wanted=["text"])
     assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_blank_lines_survive_every_kind_of_line_end(newline):
+    assert decode_text("a\n\nb\n".replace("\n", newline).encode()) == "a\n\nb\n"

@@ -12,7 +12,7 @@ from fastbunch.core.reading import read_items
 class WordList(ItemList):
     kind = "words"
 
-    def _item(self, record):
+    def to_item(self, record):
         return record["word"]
 
 

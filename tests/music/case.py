@@ -2,7 +2,8 @@ import torch
 
 from contract.case import Case
 from fastbunch.music import MusicBlock, MusicDataBunch, MusicItemList, MusicTransformer, music_learner, read_music
-from music.making import midi, tune
+from helpers import npy, one_to_a_folder
+from music.making import SCORES, midi, tune
 
 
 class MusicCase(Case):
@@ -19,6 +20,12 @@ class MusicCase(Case):
     def write_bad(self, folder):
         (folder / "page.mid").write_text("<html>404</html>")
         return folder / "page.mid"
+
+    def formats(self, folder):
+        files = {f"score.{suffix}": text for suffix, text in SCORES.items()}
+        return one_to_a_folder(
+            folder, files | {"tune.mid": midi(tune(0)), "rows.npy": npy([[60, 4], [-1, 4], [62, 2]])}
+        )
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

@@ -46,3 +46,18 @@ def item(text):
 def body(piece):
     """The tokens after the prefix."""
     return " ".join(piece.to_text().split()[2:])
+
+
+# C for a bar and a half, tied over the bar line, then F sharp.
+NOTE = "<note><pitch><step>{}</step><alter>{}</alter><octave>4</octave></pitch><duration>{}</duration>{}</note>"
+SCORES = {
+    "abc": "X:1\nT:Frère\nM:4/4\nL:1/4\nK:G\nC4-|C2 F2|]\n",
+    "krn": "!!!OTL: Frère\n**kern\n*M4/4\n[1c\n=2\n2c]\n2f#\n==\n*-\n",
+    "musicxml": f"""<?xml version="1.0" encoding="UTF-8"?>
+<score-partwise version="3.1"><movement-title>Frère</movement-title>
+<part-list><score-part id="P1"><part-name>Voice</part-name></score-part></part-list><part id="P1">
+<measure number="1"><attributes><divisions>1</divisions></attributes>{NOTE.format("C", 0, 4, '<tie type="start"/>')}
+</measure><measure number="2">{NOTE.format("C", 0, 2, '<tie type="stop"/>')}{NOTE.format("F", 1, 2, "")}</measure>
+</part></score-partwise>
+""",
+}

@@ -6,22 +6,9 @@ from music21 import chord, converter, corpus, harmony, instrument, note, stream,
 from fastbunch import DataError
 from fastbunch.music import MusicItem, read_music
 from helpers import quietly, reasons
-from music.making import body
+from music.making import SCORES, body
 
-# C for a bar and a half, tied over the bar line, then F sharp.
 TOKENS = "n60 d24 xxsep d24 n66 d8"
-NOTE = "<note><pitch><step>{}</step><alter>{}</alter><octave>4</octave></pitch><duration>{}</duration>{}</note>"
-TEXTS = {
-    "abc": "X:1\nT:Frère\nM:4/4\nL:1/4\nK:G\nC4-|C2 F2|]\n",
-    "krn": "!!!OTL: Frère\n**kern\n*M4/4\n[1c\n=2\n2c]\n2f#\n==\n*-\n",
-    "musicxml": f"""<?xml version="1.0" encoding="UTF-8"?>
-<score-partwise version="3.1"><movement-title>Frère</movement-title>
-<part-list><score-part id="P1"><part-name>Voice</part-name></score-part></part-list><part id="P1">
-<measure number="1"><attributes><divisions>1</divisions></attributes>{NOTE.format("C", 0, 4, '<tie type="start"/>')}
-</measure><measure number="2">{NOTE.format("C", 0, 2, '<tie type="stop"/>')}{NOTE.format("F", 1, 2, "")}</measure>
-</part></score-partwise>
-""",
-}
 SAVED = {
     "plain": lambda text: text.encode(),
     "BOM": lambda text: text.encode("utf-8-sig"),
@@ -41,10 +28,10 @@ def read_text(tmp_path, suffix, text):
         return read_music(tmp_path / f"score.{suffix}", n_workers=0)
 
 
-@pytest.mark.parametrize("suffix", TEXTS)
+@pytest.mark.parametrize("suffix", SCORES)
 def test_a_score_reads_the_same_however_it_was_saved(tmp_path, suffix):
     for name, save in SAVED.items():
-        (tmp_path / f"{name}.{suffix.upper()}").write_bytes(save(TEXTS[suffix]))
+        (tmp_path / f"{name}.{suffix.upper()}").write_bytes(save(SCORES[suffix]))
     assert [body(item) for item in read_music(tmp_path)] == [TOKENS] * len(SAVED)
 
 
@@ -53,7 +40,7 @@ def test_compressed_musicxml(tmp_path):
         archive.writestr(
             "META-INF/container.xml", '<container><rootfiles><rootfile full-path="a/b.xml"/></rootfiles></container>'
         )
-        archive.writestr("a/b.xml", TEXTS["musicxml"])
+        archive.writestr("a/b.xml", SCORES["musicxml"])
     assert body(read_music(tmp_path)[0]) == TOKENS
 
 
@@ -61,11 +48,11 @@ def test_compressed_musicxml(tmp_path):
     ("suffix", "text", "reason"),
     [
         ("xml", "<annotation/>", "its root is <annotation>"),
-        ("xml", TEXTS["musicxml"][:300], "not well-formed"),
+        ("xml", SCORES["musicxml"][:300], "not valid XML"),
         ("xml", '<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "entities"),
         ("abc", "<html>a bad page</html>", "no K: line"),
         ("krn", "<html></html>", "not a kern file"),
-        ("krn", TEXTS["krn"][:-8], "cut off"),
+        ("krn", SCORES["krn"][:-8], "cut off"),
         ("pdf", "%PDF", "not a music file"),
     ],
 )
@@ -75,7 +62,7 @@ def test_bad_scores(tmp_path, suffix, text, reason):
 
 
 def test_a_bad_tune_costs_only_itself(tmp_path):
-    items = read_text(tmp_path, "abc", f"{TEXTS['abc']}\nX:2\nT:No key\n\n{TEXTS['abc']}")
+    items = read_text(tmp_path, "abc", f"{SCORES['abc']}\nX:2\nT:No key\n\n{SCORES['abc']}")
     assert [item.source[-2:] for item in items] == ["#1", "#3"] and list(reasons(items.report.skipped)) == [
         "score.abc#2"
     ]

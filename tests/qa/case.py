@@ -1,10 +1,12 @@
+import json
 from dataclasses import replace
 
 import torch
 
 from contract.case import Case
 from fastbunch.qa import QABlock, QADataBunch, QAItemList, QAModel, qa_learner, read_qa
-from qa.making import own_rows, squad, write_json
+from helpers import one_to_a_folder
+from qa.making import coqa, own_rows, squad, squad_rows, write_json
 
 
 class QACase(Case):
@@ -20,6 +22,18 @@ class QACase(Case):
     def write_bad(self, folder):
         (folder / "page.json").write_text("<html>404</html>")
         return folder / "page.json"
+
+    def formats(self, folder):
+        def spelt(data, **options):
+            return json.dumps(data, **options).replace("the mill", "thé mill") + "\n"
+
+        files = {
+            "squad.json": spelt(squad([1]), indent=1),
+            "coqa.json": spelt(coqa()),
+            "rows.jsonl": "".join(map(spelt, squad_rows([2]))),
+            "table.csv": 'question,context,answer_text,answer_start\nWhere?,"In the café, often.",the café,3\n',
+        }
+        return one_to_a_folder(folder, files)
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import torch
 
@@ -11,13 +13,15 @@ from fastbunch.strokes import (
     read_strokes,
     stroke_learner,
 )
-from strokes.making import write_json
+from helpers import one_to_a_folder
+from strokes.making import canvas, drawing, inkml, write_iam, write_json, write_lines
 
 
 class StrokeCase(Case):
     name = "strokes"
     read, list_type, block_type, bunch_type = staticmethod(read_strokes), StrokeItemList, StrokeBlock, StrokeDataBunch
     block_options = {"slant": 0.2, "scale": 0.1, "jitter": 0.03}
+    drawn_by_rank = dict.fromkeys(block_options, 0)
     takes_labels = True
 
     def write(self, folder, n_items):
@@ -29,6 +33,18 @@ class StrokeCase(Case):
     def write_bad(self, folder):
         (folder / "page.json").write_text("<html>404</html>")
         return folder / "page.json"
+
+    def formats(self, folder):
+        def spelt(data):
+            return json.dumps(data, ensure_ascii=False)
+
+        files = {
+            "line.json": spelt(canvas("be", text="bé")),
+            "drawings.ndjson": f"{spelt(drawing('e', word='é'))}\n{spelt(drawing('l'))}\n",
+            "ink.inkml": inkml(["0 0, 5 9, 9 2", "3 3, '1 '2"], '\n<annotation type="truth">é</annotation>\n', "XY"),
+        }
+        write_iam(folder / "iam", "a01-000u", ["bell"])
+        return [*one_to_a_folder(folder, files), folder / "iam", write_lines(folder / "lines", ["bell", "be"])]
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

@@ -4,6 +4,7 @@ import torch
 from contract.case import Case
 from fastbunch.text import MaskedTextBlock, MaskedTextDataBunch, TextItem, TextItemList, mlm_learner, read_text
 from fastbunch.text.learner import SelectedOnlyCallback
+from helpers import npy, one_to_a_folder
 from text.making import document, tiny
 
 
@@ -30,6 +31,15 @@ class TextCase(Case):
     def write_bad(self, folder):
         (folder / "picture.txt").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
         return folder / "picture.txt"
+
+    def formats(self, folder):
+        files = {
+            "plain.txt": "Un café,\nplease.\n\nAnd tea.\n",
+            "lines.jsonl": '{"id": 1, "text": "Un café"}\n{"id": 2, "text": "And tea."}\n',
+            "table.csv": 'id,text\n1,"Un café, please"\n2,And tea.\n',
+            "rows.npy": npy([[0, 5, 2], [0, 7, 2]]),
+        }
+        return one_to_a_folder(folder, files)
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

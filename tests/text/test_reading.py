@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastbunch import DataError, DataWarning
+from fastbunch.core.files import line_blocks
 from fastbunch.text import TextItem, TextItemList, demo_items, read_text
 from helpers import quietly, reasons
 
@@ -178,3 +179,20 @@ def test_the_gutenberg_books_lose_no_word(reference_data):
     for name in ("alice29.txt", "plrabn12.txt", "lcet10.txt"):
         path = reference_data / "text" / name
         assert " ".join(texts(path)).split() == path.read_text("latin1").replace("\x1a", "").split()
+
+
+@pytest.mark.parametrize("size", [8, 21, 64])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_size_of_a_block_changes_nothing(tmp_path, monkeypatch, size, encoding, newline):
+    def found():
+        lists = [read_text(tmp_path, unit=unit, n_workers=0) for unit in ("paragraph", "line", "file")]
+        return [[(item.source, item.text) for item in items] for items in lists]
+
+    texts = {"a.txt": "Un café,\nplease.\n \n\nAnd\nsome\ntea.\n\n" * 3 + "end", "b.jsonl": '"thé"\n\n"two"\n' * 9}
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    whole = found()
+    monkeypatch.setenv("FASTBUNCH_CACHE", str(tmp_path / ".other"))
+    monkeypatch.setattr("fastbunch.text.formats.line_blocks", lambda file: line_blocks(file, size))
+    assert found() == whole and len(whole[0]) == 7 + 18 and whole[0][1][1] == "And\nsome\ntea."

@@ -10,7 +10,7 @@ import hashlib
 import operator
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
 
@@ -45,12 +45,19 @@ class ItemList(Generic[ItemType]):
     "Items packed into flat arrays. Each pipeline's reader returns its own subclass."
 
     kind: ClassVar[str]  # Saved with the list, so that it opens only as what it is
+    told_apart_by: ClassVar[tuple[str, ...]] = ()  # Fields in which items with the same first key may differ
 
     def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
         self._store, self._rows = store, np.arange(len(store)) if rows is None else rows
 
-    def _item(self, record: Record) -> ItemType:
+    def to_item(self, record: Record) -> ItemType:
+        "The item that one of the parser's records stands for."
         raise NotImplementedError
+
+    @classmethod
+    def from_records(cls, records: Iterable[Record]) -> Self:
+        "A list in memory. Each record is a dict of arrays and strings, with the same fields."
+        return cls(Store(pack(list(records)), {}))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -63,7 +70,7 @@ class ItemList(Generic[ItemType]):
         "The item at an integer; for a slice, a mask or a list of integers, a subset that shares this list's data."
         if not isinstance(index, slice):
             if np.ndim(index) == 0:
-                return self._item(self._store.record(self._rows[operator.index(index)]))
+                return self.to_item(self._store.record(self._rows[operator.index(index)]))
             index = np.asarray(index) if len(index) else slice(0)
         return type(self)(self._store, self._rows[index])
 

@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .identity import data_facts, differences
 from .loader import PlannedDL
 from .metrics import n_scored
+from .options import option_names
 
 # %% ../../../nbs/api/core/18_ranks.ipynb #35470dcb
 def rank_and_size() -> tuple[int, int]:
@@ -115,6 +116,10 @@ class AgreeOnValidationCallback(Callback):
             self.recorder.log = L(from_first(lambda: list(self.recorder.log)))
 
 # %% ../../../nbs/api/core/18_ranks.ipynb #70178559
+_IS_RENAMED = "forward_sync_buffers" in option_names(DistributedDataParallel)  # In recent versions of torch
+_SYNC_BUFFERS = "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers"
+
+
 def _join(learn: Learner) -> None:
     device = torch.device(learn.dls.device or "cpu")
     if device.type == "cuda":
@@ -158,7 +163,7 @@ def shared_out(learn: Learner, callbacks: L, **options: Any) -> Iterator[tuple[t
             undo.enter_context(learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, writers)]))
             undo.enter_context(learn.no_logging())
             callbacks = callbacks.filter(lambda cb: not isinstance(cb, writers))
-        options = {"find_unused_parameters": True, "broadcast_buffers": False, **options}
+        options = {"find_unused_parameters": True, _SYNC_BUFFERS: False, **options}
         try:
             yield (
                 DistributedDataParallel(learn.model, **options),

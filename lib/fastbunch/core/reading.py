@@ -10,15 +10,18 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from tqdm import tqdm
 
-from .cache import cached_store, stamp_files
-from .files import find_files
+from .cache import cached_store, scratch_folder, stamp_files
+from .files import decode_text, find_files
 from .items import Item, ItemList
+from .limits import Limits, check_limit, in_force
 from .report import DataError, Errors, Report, announce, cause, check_choice, check_count
-from .store import Columns, Record, Store, join, pack
+from .spool import Spool
+from .store import Columns, Record, Store, join
 from .workers import default_workers, map_isolated
 
 # %% ../../../nbs/api/core/07_reading.ipynb #ca8e5de4
@@ -31,10 +34,15 @@ class Source(NamedTuple):
     def read(self) -> bytes:
         "The bytes of the file."
         with open(self.name, "rb") as file:
+            check_limit("max_file_bytes", os.fstat(file.fileno()).st_size, "the file has {} bytes")
             data = file.read()
         if not data:
             raise DataError("the file is empty")
         return data
+
+    def text(self) -> str:
+        "The text of the file, whatever its encoding and line ends."
+        return decode_text(self.read())
 
 
 def as_source(thing: object, number: int = 0) -> Source:
@@ -75,37 +83,51 @@ Parser = Callable[[Source, Report], Iterable[Record]]
 
 
 class _Parsed(NamedTuple):
-    columns: Columns
+    records: Spool
     report: Report
     n_sources: int
 
 
-def _parse_chunk(parse: Parser, sources: Sequence[Source]) -> _Parsed:
-    records, report = [], Report()
-    for source in sources:
-        try:
-            own = Report()
-            records += list(parse(source, own))
-            report.extend(own)
-        except Exception as error:
-            report.skip(source.name, cause(error))
-    return _Parsed(pack(records), report, len(sources))
+def _attempt(parse: Parser, source: Source, report: Report) -> Iterator[Record | Exception]:
+    "The parser's records, then its error if it fails. A failure to keep them is not the parser's, and is not caught."
+    try:
+        yield from parse(source, report)
+    except Exception as error:
+        yield error
+
+
+def _parse_chunk(parse: Parser, limits: Limits, scratch: Path | None, sources: Sequence[Source]) -> _Parsed:
+    records, report = Spool(scratch), Report()
+    with in_force(limits):
+        for source in sources:
+            own_records, own_report = Spool(scratch), Report()
+            for record in _attempt(parse, source, own_report):
+                if isinstance(record, Exception):
+                    report.skip(source.name, cause(record))
+                    break
+                own_records.add(record)
+            else:
+                records.extend(own_records)
+                report.extend(own_report)
+    return _Parsed(records.close(), report, len(sources))
 
 
 def _crashed(source: Source) -> _Parsed:
     report = Report()
     report.skip(source.name, "the parser crashed on it")
-    return _Parsed({}, report, 1)
+    return _Parsed(Spool(None), report, 1)
 
 
-def _parse_all(parse: Parser, sources: list[Source], n_workers: int, report: Report) -> Iterator[Columns]:
+def _parse_all(
+    work: Callable[[Sequence[Source]], _Parsed], sources: list[Source], n_workers: int, report: Report
+) -> Iterator[Columns]:
     with tqdm(total=len(sources), desc="Reading", unit="file", delay=2, mininterval=0.5, leave=False) as bar:
         # Objects are already parsed, and sending them to a worker would cost more than the work.
         for is_raw, group in groupby(sources, lambda source: source.data is None or isinstance(source.data, bytes)):
-            for parsed in map_isolated(partial(_parse_chunk, parse), list(group), _crashed, n_workers * is_raw):
+            for parsed in map_isolated(work, list(group), _crashed, n_workers * is_raw):
                 report.extend(parsed.report)
                 bar.update(parsed.n_sources)
-                yield parsed.columns
+                yield from parsed.records.drain()
 
 # %% ../../../nbs/api/core/07_reading.ipynb #f3094903
 ListType = TypeVar("ListType", bound=ItemList)
@@ -121,6 +143,7 @@ def read_items(
     meta: dict[str, Any] | None = None,  # Kept with the list
     recurse: bool = True,
     errors: Errors = "warn",
+    limits: Limits | None = None,
     n_workers: int | None = None,
     before_parsing: Callable[[list[Source]], None] | None = None,  # Loads what forked workers should inherit
     side_files: Callable[[list[Source]], Iterable[str]] | None = None,  # Other files that the parser will open
@@ -129,14 +152,16 @@ def read_items(
     check_choice("errors", errors, get_args(Errors))
     workers = default_workers() if n_workers is None else n_workers
     check_count("n_workers", workers, 0)
+    if not isinstance(bounds := limits or Limits(), Limits):
+        raise TypeError(f"limits must be a fastbunch.Limits, not a {type(limits).__name__}")
     report = Report()
     given = [as_source(thing, number) for number, thing in enumerate(_flatten(source))]
     sources = _expand(given, suffixes, recurse, report)
 
-    def chunks() -> Iterator[Columns]:
+    def chunks(scratch: Path | None) -> Iterator[Columns]:
         if before_parsing:
             before_parsing(sources)
-        return _parse_all(parse, sources, workers, report)
+        return _parse_all(partial(_parse_chunk, parse, bounds, scratch), sources, workers, report)
 
     def full_meta() -> dict[str, Any]:
         return {**(meta or {}), "kind": list_type.kind, "report": report.to_dict()}
@@ -144,9 +169,12 @@ def read_items(
     beside = list(side_files(sources)) if side_files else []
     if sources and all(each.data is None for each in sources):
         stamp = stamp_files([each.name for each in sources] + [entry.source for entry in report.skipped] + beside)
-        store = cached_store(list_type.kind, [[each.name for each in given], recurse, key], stamp, chunks, full_meta)
+        key = [[each.name for each in given], recurse, vars(bounds), key]
+        store = cached_store(
+            list_type.kind, key, stamp, partial(chunks, scratch_folder(list_type.kind, key)), full_meta
+        )
     else:
-        store = Store(join(chunks()), full_meta())
+        store = Store(join(chunks(None)), full_meta())
 
     items = list_type(store)
     if not len(items):

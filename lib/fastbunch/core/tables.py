@@ -7,13 +7,13 @@ __all__ = ['OnError', 'json_lines', 'column_name', 'numbered_rows', 'read_table'
 
 # %% ../../../nbs/api/core/23_tables.ipynb #620d5506
 import csv
-import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any
 
 from .files import decode_text
+from .markup import parse_json
 from .report import DataError
 
 # %% ../../../nbs/api/core/23_tables.ipynb #2f2509bb
@@ -24,14 +24,14 @@ def _refuse(line: int, reason: str) -> None:
     raise DataError(f"line {line}: {reason}")
 
 # %% ../../../nbs/api/core/23_tables.ipynb #c5d9b797
-def json_lines(data: bytes, on_error: OnError = _refuse) -> Iterator[tuple[int, Any]]:
-    "The number, from 1, and the value of each line that is not blank."
-    for number, line in enumerate(decode_text(data).split("\n"), 1):
+def json_lines(data: bytes, on_error: OnError = _refuse, first: int = 1) -> Iterator[tuple[int, Any]]:
+    "The number, from `first`, and the value of each line that is not blank."
+    for number, line in enumerate(decode_text(data).split("\n"), first):
         if line := line.strip().lstrip("\ufeff"):  # Files that were joined keep their byte-order marks
             try:
-                value = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
-                on_error(number, f"not valid JSON ({getattr(error, 'msg', error)})")
+                value = parse_json(line)
+            except DataError as error:
+                on_error(number, re.sub(r": line 1 (column \d+).*", r" at \1)", str(error)))
             else:
                 yield number, value
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..core.commands import Run, save_preview, spread, unused_path
+from ..core.limits import Limits
 from ..core.report import Errors
 from .block import MusicDataBunch
 from .learner import MusicLearner, music_learner
@@ -20,13 +21,14 @@ from .readers import MusicItemList, demo_files, read_music
 # %% ../../../nbs/api/music/16_commands.ipynb #2caa3c5d
 def read(
     sources: list[str],
+    limits: Limits,
     *,
     part: Literal["merged", "melody", "chords", "both"] = "merged",  # which notes of each piece to keep
     clean: bool = False,  # shorten long silences and skip very short pieces
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
 ) -> MusicItemList:
     "The pieces in `sources`, or the built-in chorales."
-    return read_music(sources or demo_files(), part=part, clean=clean, errors=errors)
+    return read_music(sources or demo_files(), part=part, clean=clean, errors=errors, limits=limits)
 
 
 def describe(items: MusicItemList) -> dict[str, Any]:

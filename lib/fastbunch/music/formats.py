@@ -18,6 +18,7 @@ import numpy as np
 import symusic
 
 from ..core.arrays import parse_npy
+from ..core.limits import check_limit
 from ..core.reading import Source
 from ..core.report import DataError, check_choice
 from .midi import is_midi, parse_midi, score_notes
@@ -121,10 +122,12 @@ class Encoder:
         "The tokens of each part that was asked for."
         if isinstance(piece, Tokens):
             piece = self._checked(piece)
+            check_limit("max_piece_steps", int(np.asarray(piece.positions).max(initial=0)), "lasts {} sixteenths")
             if self.part == "merged" and not self.clean:
                 return {"merged": piece}
             piece = from_npenc(ids_to_npenc(piece.ids, self.vocab))
         notes = tidy(_merge(piece) if isinstance(piece, dict) else piece)
+        check_limit("max_piece_steps", int(notes.onset.max(initial=0)), "lasts {} sixteenths")
         if self.part == "merged":
             parts = {"merged": notes}
         else:

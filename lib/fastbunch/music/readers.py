@@ -16,6 +16,7 @@ import numpy as np
 from numba import njit
 
 from ..core.items import ItemList, content_keys
+from ..core.limits import Limits
 from ..core.reading import Source, read_items
 from ..core.report import Errors, Report, cause
 from ..core.store import Record, Store, pack
@@ -52,7 +53,7 @@ def _record(source: str, ids: np.ndarray, positions: np.ndarray | None, vocab: M
 class MusicItemList(ItemList[MusicItem]):
     "Pieces of music, packed. Indexing gives a `MusicItem`."
 
-    kind = "music"
+    kind, told_apart_by = "music", ("positions",)
 
     @cached_property
     def vocab(self) -> MusicVocab:
@@ -65,7 +66,7 @@ class MusicItemList(ItemList[MusicItem]):
         "The number of tokens in each piece."
         return self.column("ids")[2]
 
-    def _item(self, record: Record) -> MusicItem:
+    def to_item(self, record: Record) -> MusicItem:
         return MusicItem(record["ids"], record["positions"], vocab=self.vocab, source=record["source"])
 
 
@@ -126,6 +127,7 @@ def read_music(
     add_eos: bool = False,  # End each piece with `xxeos`
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> MusicItemList:
     "Read MIDI, MusicXML, ABC, kern and musicautobot's `.npy` files. Files are parsed once and cached."
@@ -145,6 +147,7 @@ def read_music(
         meta={"vocab": encode.vocab.itos},
         recurse=recurse,
         errors=errors,
+        limits=limits,
         n_workers=n_workers,
         before_parsing=_load_parsers,
     )

@@ -15,12 +15,13 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from xml.etree import ElementTree
 
 from music21 import abcFormat, chord, clef, converter, harmony, instrument, meter, note, stream, tempo, tie
 from music21.musicxml.xmlToM21 import MusicXMLImporter
 
 from ..core.files import decode_text
+from ..core.limits import unzip
+from ..core.markup import parse_xml
 from ..core.report import DataError
 from .midi import separate_voices
 from .notes import STEPS_PER_BEAT, Notes, quantise
@@ -79,25 +80,15 @@ def _parse(load: Callable[[], Any]) -> Notes:
     return notes
 
 
-def _xml_root(data: bytes) -> ElementTree.Element:
-    text = decode_text(data).lstrip()
-    if "<!ENTITY" in text:
-        raise DataError("the XML defines entities, which are not expanded")
-    try:
-        return ElementTree.fromstring(text)
-    except ElementTree.ParseError as error:
-        raise DataError(f"not well-formed XML ({error})") from error
-
-
 def parse_musicxml(data: bytes) -> Notes:
     "The notes of a MusicXML file, plain or compressed."
     if data[:2] == b"PK":
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            entry = _xml_root(archive.read("META-INF/container.xml")).find(".//{*}rootfile")
+            entry = parse_xml(unzip(archive, "META-INF/container.xml")).find(".//{*}rootfile")
             if entry is None:
                 raise DataError("the archive names no score")
-            data = archive.read(entry.attrib["full-path"])
-    root = _xml_root(data)
+            data = unzip(archive, entry.attrib["full-path"])
+    root = parse_xml(data)
     if root.tag != "score-partwise":
         raise DataError(f"not a partwise MusicXML score: its root is <{root.tag}>")
     importer = MusicXMLImporter()

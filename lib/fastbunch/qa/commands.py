@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.commands import Run, save_preview, spread, unused_path
 from ..core.files import decode_text
+from ..core.limits import Limits
 from ..core.reading import as_source
 from ..core.report import Errors, check_count, naming
 from .block import QADataBunch
@@ -29,11 +30,12 @@ from .scoring import score_answers, write_predictions
 # %% ../../../nbs/api/qa/17_commands.ipynb #3d8b8677
 def read(
     sources: list[str],
+    limits: Limits,
     *,
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
 ) -> QAItemList:
     "The questions in `sources`, or the built-in synthetic ones."
-    return read_qa(sources, errors=errors) if sources else demo_items()
+    return read_qa(sources, errors=errors, limits=limits) if sources else demo_items()
 
 
 def describe(items: QAItemList) -> dict[str, Any]:

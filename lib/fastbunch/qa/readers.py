@@ -13,9 +13,10 @@ from functools import lru_cache
 import numpy as np
 
 from ..core.items import ItemList, content_keys
+from ..core.limits import Limits
 from ..core.reading import Source, read_items
 from ..core.report import Errors, Report
-from ..core.store import Record, Store, pack
+from ..core.store import Record
 from .formats import find_questions
 from .item import KINDS, Answer, QAItem, Scoring
 from .records import SUFFIXES
@@ -49,9 +50,9 @@ def _record(item: QAItem, scoring: Scoring, source: str) -> Record:
 class QAItemList(ItemList[QAItem]):
     "Questions, packed. Indexing gives a `QAItem`."
 
-    kind = "qa"
+    kind, told_apart_by = "qa", ("question", "history")
 
-    def _item(self, record: Record) -> QAItem:
+    def to_item(self, record: Record) -> QAItem:
         answers, name, turn, domain = json.loads(record["details"])
         return QAItem(
             record["question"],
@@ -68,7 +69,7 @@ class QAItemList(ItemList[QAItem]):
 
 def pack_questions(items: Sequence[QAItem]) -> QAItemList:
     "`items` exactly as they are, in memory."
-    return QAItemList(Store(pack([_record(item, item.scoring, item.source) for item in items]), {}))
+    return QAItemList.from_records(_record(item, item.scoring, item.source) for item in items)
 
 
 def kinds_of(items: QAItemList) -> np.ndarray:
@@ -104,6 +105,7 @@ def read_qa(
     *,
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> QAItemList:
     "Read SQuAD and CoQA as JSON, JSON Lines or CSV, an item for each question. Files are parsed once and cached."
@@ -119,5 +121,6 @@ def read_qa(
         key=_PARSER_VERSION,
         recurse=recurse,
         errors=errors,
+        limits=limits,
         n_workers=n_workers,
     )

@@ -7,7 +7,6 @@ __all__ = ['SUFFIXES', 'Placed', 'structured', 'is_blank', 'as_text', 'as_number
 
 # %% ../../../nbs/api/qa/03_records.ipynb #e52ddb3b
 import ast
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..core.files import decode_text
+from ..core.markup import parse_json
 from ..core.reading import Source
 from ..core.report import DataError, Report
 from ..core.tables import column_name, json_lines, numbered_rows
@@ -34,8 +34,8 @@ def structured(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
     try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
+        return parse_json(cell)
+    except DataError:
         pass
     try:
         return ast.literal_eval(_Unwrap().visit(ast.parse(cell.strip(), mode="eval")))
@@ -107,11 +107,12 @@ def _from_bytes(data: bytes, name: str, report: Report) -> list[Placed]:
         rows = numbered_rows(data, wanted=_COLUMNS, on_error=skip)
         return [(f"line {line}", row) for line, row in rows]
     try:
-        return list(_from_object(json.loads(text, strict=False)))
-    except json.JSONDecodeError as error:
+        return list(_from_object(parse_json(text)))
+    except DataError:
         # A document that is cut off or mistyped is one error, not one for each of its lines.
-        if not any(line.startswith("{") and line.rstrip().endswith("}") for line in text.split("\n", 20)[:20]):
-            raise DataError(f"not valid JSON ({error})") from error
+        lines = text.rstrip().split("\n", 20)[:20]
+        if len(lines) == 1 or not any(line.startswith("{") and line.rstrip().endswith("}") for line in lines):
+            raise
     return [(f"line {line}", value) for line, value in json_lines(data, skip)]
 
 

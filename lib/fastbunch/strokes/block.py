@@ -17,7 +17,6 @@ from ..core.databunch import DataBunch
 from ..core.items import ItemList, content_keys
 from ..core.report import DataError, Errors, check_choice
 from ..core.splits import grouped_split
-from ..core.store import Store, pack
 from .encoding import Cut, EncodeStrokes, ToStrokeItem
 from .loader import StrokeLoader
 from .readers import StrokeItemList, code_points, read_strokes
@@ -64,7 +63,7 @@ def _split(items: StrokeItemList, by_writer: bool | None, valid_pct: float, seed
         {"keys": np.concatenate([keys[start : start + 1], content_keys(*[code_points(writer)] * bool(writer))])}
         for start, writer in zip(starts, writers, strict=True)
     ]
-    return grouped_split(ItemList(Store(pack(records), {})), valid_pct, seed)
+    return grouped_split(ItemList.from_records(records), valid_pct, seed)
 
 
 def writer_splitter(valid_pct: float = 0.1, seed: int = 0) -> Callable[[StrokeItemList], tuple[list[int], list[int]]]:

@@ -8,6 +8,7 @@ __all__ = ['read', 'describe', 'train', 'predict']
 # %% ../../../nbs/api/strokes/18_commands.ipynb #5185f09e
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ import numpy as np
 from fastai.learner import load_learner
 
 from ..core.commands import Run, spread, unused_path
+from ..core.limits import Limits
 from ..core.report import DataError, Errors, check_count, naming
 from .block import StrokeDataBunch
 from .learner import StrokeLearner, stroke_learner
@@ -25,6 +27,7 @@ from .readers import StrokeItemList, demo_items, read_strokes
 # %% ../../../nbs/api/strokes/18_commands.ipynb #711155f1
 def read(
     sources: list[str],
+    limits: Limits,
     *,
     review: str | None = None,  # a review list; any rejected_review.json beside the data or one folder up if left out
     encoding: str | None = None,  # of the text files; UTF-8 unless a file shows otherwise
@@ -33,7 +36,11 @@ def read(
     "The handwriting in `sources`, or the built-in synthetic cursive."
     if review and not Path(review).expanduser().exists():
         raise DataError(f"{review}: there is no such review list")
-    return read_strokes(sources, review=review or True, encoding=encoding, errors=errors) if sources else demo_items()
+    return (
+        read_strokes(sources, review=review or True, encoding=encoding, errors=errors, limits=limits)
+        if sources
+        else demo_items()
+    )
 
 
 def describe(items: StrokeItemList) -> dict[str, Any]:
@@ -42,6 +49,7 @@ def describe(items: StrokeItemList) -> dict[str, Any]:
         "points": spread(items.lengths),
         "characters": spread(items.column("text")[2]),
         "vocabulary": "".join(sorted({char for item in items for char in item.text})),
+        "commonest_texts": dict(Counter(item.text for item in items).most_common(30)),
         "writers": len(set(items.writers) - {""}),
         "rejected": len(items.rejected),
     }

@@ -7,7 +7,6 @@ __all__ = ['SUFFIXES', 'Found', 'transcript_of', 'check_item', 'Formats']
 
 # %% ../../../nbs/api/strokes/05_formats.ipynb #0760784a
 import io
-import json
 import os
 import re
 import unicodedata
@@ -22,6 +21,8 @@ import numpy as np
 
 from ..core.arrays import parse_npy
 from ..core.files import decode_text
+from ..core.limits import unzip
+from ..core.markup import parse_json, parse_xml
 from ..core.reading import Source
 from ..core.report import DataError, Report, cause
 from fastbunch.strokes.ink import (
@@ -36,7 +37,7 @@ from fastbunch.strokes.ink import (
     to_strokes,
 )
 from .item import StrokeItem
-from .markup import iam_line, iam_strokes, iam_transcript, inkml_annotation, inkml_strokes, parse_xml
+from .markup import iam_line, iam_strokes, iam_transcript, inkml_annotation, inkml_strokes
 
 # %% ../../../nbs/api/strokes/05_formats.ipynb #d5b8f90f
 SUFFIXES = (".npy", ".json", ".xml", ".inkml", ".ndjson", ".npz")
@@ -65,13 +66,6 @@ def _check(n_points: int, text: object) -> None:
         raise DataError("the text is empty")
     if not n_points:
         raise DataError("there is no ink")
-
-
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise DataError(f"not valid JSON: {error}") from error
 
 # %% ../../../nbs/api/strokes/05_formats.ipynb #d532e09d
 def _canvas_strokes(points: object) -> Strokes:
@@ -146,7 +140,7 @@ class Formats:
 
     def _transcript(self, path: str) -> str:
         try:
-            return self._decode(Path(path).read_bytes())
+            return self._decode(Source(path).read() if os.path.getsize(path) else b"")
         except (OSError, DataError) as error:
             raise DataError(f"its transcript {path}: {cause(error)}") from error
 
@@ -165,7 +159,7 @@ class Formats:
         raise DataError('not handwriting: expected an object with "points" or "drawing"')
 
     def _json(self, name: str, text: str) -> Iterator[Found]:
-        data = _parse_json(text)
+        data = parse_json(text)
         if isinstance(data, list) and data and all(isinstance(each, Mapping) and "x" not in each for each in data):
             yield from ((f"{name}#{index}", partial(self._object, each)) for index, each in enumerate(data))
         else:
@@ -173,14 +167,14 @@ class Formats:
 
     def _ndjson(self, name: str, text: str) -> Iterator[Found]:
         def load(line: str) -> StrokeItem:
-            return self._object(_parse_json(line.lstrip("\ufeff")))  # Files that were joined keep their marks
+            return self._object(parse_json(line.lstrip("\ufeff")))  # Files that were joined keep their marks
 
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 yield f"{name}#{number}", partial(load, line)
 
     def _xml(self, source: Source, report: Report) -> StrokeItem:
-        root = parse_xml(source.read(), self._decode, trust_declaration=not self.encoding)
+        root = parse_xml(self._decode(source.read()) if self.encoding else source.read())
         if root.tag == "ink":
             text = inkml_annotation(root, "truth", "normalizedLabel", "label")
             strokes = inkml_strokes(root, partial(report.repair, source.name))
@@ -220,5 +214,5 @@ class Formats:
             if not (parts := [part for part in ("train", "valid", "test") if f"{part}.npy" in archive.namelist()]):
                 raise DataError("not a sketch-rnn file: it has no train, valid or test array")
             for part in parts:
-                for index, sketch in enumerate(_lines_of(parse_npy(archive.read(f"{part}.npy")))):
+                for index, sketch in enumerate(_lines_of(parse_npy(unzip(archive, f"{part}.npy")))):
                     yield f"{source.name}#{part}-{index}", partial(load, sketch)

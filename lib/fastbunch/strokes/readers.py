@@ -19,9 +19,10 @@ import numpy as np
 from ..core.display import show_grid
 from ..core.files import FilePath
 from ..core.items import ItemList, content_keys
+from ..core.limits import Limits
 from ..core.reading import Source, read_items
 from ..core.report import DataError, DataWarning, Errors, Report, announce, cause, check_choice
-from ..core.store import Record, Store, pack
+from ..core.store import Record, Store
 from .cursive import synthetic_lines
 from .formats import SUFFIXES, Formats, transcript_of
 from .item import StrokeItem
@@ -74,7 +75,7 @@ class StrokeItemList(ItemList[StrokeItem]):
         first = self[:max_n]
         show_grid(list(first), [os.path.basename(source) for source in first.sources], ncols=ncols, figsize=figsize)
 
-    def _item(self, record: Record) -> StrokeItem:
+    def to_item(self, record: Record) -> StrokeItem:
         text = record["text"].tobytes().decode("utf-32-le", "surrogatepass")
         return StrokeItem(record["offsets"], text, writer=record["writer"], source=record["source"])
 
@@ -84,7 +85,7 @@ def pack_strokes(items: Sequence[StrokeItem]) -> StrokeItemList:
     for item in items:
         if not isinstance(item, StrokeItem):
             raise TypeError(f"The transforms of a StrokeBlock must give a StrokeItem, not a {type(item).__name__}")
-    return StrokeItemList(Store(pack([_record(item.source, item) for item in items]), {}))
+    return StrokeItemList.from_records(_record(item.source, item) for item in items)
 
 # %% ../../../nbs/api/strokes/08_readers.ipynb #0a238879
 _PARSER_VERSION = 1  # Raise this whenever the same file would give other records, so that caches are rebuilt
@@ -124,6 +125,7 @@ def read_strokes(
     encoding: str | None = None,  # Of the text files; UTF-8 unless a file shows otherwise
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> StrokeItemList:
     "Read `strokes.npy`, canvas JSON, IAM-OnDB, InkML, Quick Draw and sketch-rnn. Files are parsed once and cached."
@@ -153,6 +155,7 @@ def read_strokes(
             suffixes=SUFFIXES,
             key=[_PARSER_VERSION, encoding, normalize, named],
             recurse=recurse,
+            limits=limits,
             n_workers=n_workers,
             side_files=side_files,
         )

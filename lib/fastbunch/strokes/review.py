@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..core.files import FilePath, atomic_write, decode_text
+from ..core.markup import parse_json
 from ..core.report import DataError, Report, cause, naming
 
 # %% ../../../nbs/api/strokes/06_review.ipynb #8a53293c
@@ -23,7 +24,7 @@ REVIEW_NAME = "rejected_review.json"
 
 def _read_ids(path: FilePath) -> list[object]:
     text = decode_text(Path(path).read_bytes()) if os.path.exists(path) else ""
-    ids = json.loads(text) if text.strip() else []
+    ids = parse_json(text) if text.strip() else []
     if not isinstance(ids, list):
         raise DataError(f"a review list must be a JSON list of ids, not a {type(ids).__name__}")
     return ids

@@ -133,6 +133,7 @@ class WindowLSTM(nn.Module):
             self.head.weight.mul_(0.1)
             self.head.bias.copy_(torch.tensor([1 / n_windows, 2, 1 / pace]).log().repeat_interleave(n_windows))
 
+    @torch.compiler.disable  # It would unroll the loop, anew for each length
     def forward(self, x: Tensor, text: Tensor, state: WindowState | None = None) -> tuple[Tensor, Tensor, WindowState]:
         "For `x`, time first: the outputs joined to the windows, φ with a place past the text, and the last state."
         weight = self.recurrent.weight

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ..core.commands import Run, save_preview, spread
+from ..core.limits import Limits
 from ..core.report import Errors, check_count, naming
 from .block import MaskedTextDataBunch
 from .formats import SUFFIXES
@@ -27,6 +28,7 @@ from .reference import reference_lr, reference_model
 # %% ../../../nbs/api/text/17_commands.ipynb #3d714d02
 def read(
     sources: list[str],
+    limits: Limits,
     *,
     unit: Literal["paragraph", "line", "file"] = "paragraph",  # what a document is in a plain text file
     column: str | None = None,  # the column or field with the documents, if it is not "text"
@@ -35,7 +37,7 @@ def read(
     "The documents in `sources`, or Python's language reference."
     if not sources:
         return demo_items()
-    return read_text([Path(source) for source in sources], unit=unit, column=column, errors=errors)
+    return read_text([Path(source) for source in sources], unit=unit, column=column, errors=errors, limits=limits)
 
 
 def describe(items: TextItemList) -> dict[str, Any]:

@@ -6,19 +6,21 @@
 __all__ = ['Unit', 'Found', 'SUFFIXES', 'split_text', 'choose_column', 'map_rows', 'Value', 'find_documents']
 
 # %% ../../../nbs/api/text/04_formats.ipynb #b0d28d51
-import codecs
 import gzip
-import json
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain, islice
+from typing import IO, Any, Literal
 
 import numpy as np
 
 from ..core.arrays import parse_npy, read_npy_header
-from ..core.files import decode_text
+from ..core.files import decode_text, line_blocks
+from ..core.limits import check_limit
+from ..core.markup import parse_json
 from ..core.reading import Source
 from ..core.report import DataError, Report
 from ..core.tables import column_name, json_lines, numbered_rows
@@ -44,20 +46,70 @@ def split_text(text: str, unit: Unit) -> Found:
         yield line, match[0].strip()
 
 # %% ../../../nbs/api/text/04_formats.ipynb #d3cf8e57
-def _text_bytes(data: bytes, name: str, report: Report) -> bytes:
+def _split_blocks(blocks: Iterator[bytes], unit: Unit) -> Found:
+    held: list[str] = []
+    n_held = n_lines = 0
+    for block in chain(map(decode_text, blocks), ["\n\n"]):
+        last = re.match(r"(?s).*\n" if unit == "line" else r"(?s).*\n[^\S\n]*\n", block)
+        end = last.end() if last else 0
+        if end:
+            text, held, n_held = "".join([*held, block[:end]]), [], 0
+            for line, document in split_text(text, unit):
+                yield n_lines + (line or 0), document
+            n_lines += text.count("\n")
+        held.append(block[end:])
+        n_held += len(block) - end
+        check_limit("max_file_bytes", n_held, "a document has {} characters or more")
+
+# %% ../../../nbs/api/text/04_formats.ipynb #985124f4
+def _mended(data: bytes) -> tuple[bytes, int]:
+    "`data` as valid UTF-8 unless it is Windows-1252, and how many characters that cost."
     try:
         data.decode()
     except UnicodeDecodeError:
         text = data.decode(errors="replace")
         n_bad = text.count("\ufffd") - data.count("\ufffd".encode())
         n_good = len(text) - len(text.encode("ascii", "ignore")) - n_bad
-        if n_good > 3 * n_bad and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            report.repair(name, f"replaced {n_bad} damaged UTF-8 character{'s' * (n_bad > 1)}")
-            data = text.encode()
-    head = decode_text(data)[:4096]
-    if "\0" in head or len(re.findall("[\x01-\x07\x0e-\x19\x1c-\x1f]", head)) > 2 + len(head) / 50:
-        raise DataError("not a text file")
-    return data
+        return (text.encode(), n_bad) if n_good > 3 * n_bad else (decode_text(data).encode(), 0)
+    return data, 0
+
+
+def _text_blocks(source: Source, report: Report) -> Iterator[bytes]:
+    with open(source.name, "rb") if source.data is None else io.BytesIO(source.data) as raw:
+        if not (magic := raw.read(2)):
+            raise DataError("the file is empty")
+        packed_size, is_packed, size, n_bad = raw.seek(0, os.SEEK_END), magic == b"\x1f\x8b", 0, 0
+        raw.seek(0)
+        for block, n_mended in map(_mended, line_blocks(_Unpacked(raw, packed_size) if is_packed else raw)):
+            head = "" if size else decode_text(block)[:4096]
+            if "\0" in head or len(re.findall("[\x01-\x07\x0e-\x19\x1c-\x1f]", head)) > 2 + len(head) / 50:
+                raise DataError("not a text file")
+            size, n_bad = size + len(block), n_bad + n_mended
+            yield block
+    if n_bad:
+        report.repair(source.name, f"replaced {n_bad} damaged UTF-8 character{'s' * (n_bad > 1)}")
+
+
+class _Unpacked(gzip.GzipFile):
+    "Text shrinks to about a third, so a file that swells a hundredfold is held to the limit."
+
+    def __init__(self, file: IO[bytes], packed_size: int) -> None:
+        super().__init__(fileobj=file)
+        self.plausible = 100 * packed_size
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.tell() > self.plausible:
+            check_limit("max_unpacked_bytes", self.tell(), "unpacks to {} bytes or more")
+        return data
+
+
+def _whole(blocks: Iterator[bytes]) -> bytes:
+    data = bytearray()
+    for block in blocks:
+        data += block
+        check_limit("max_file_bytes", len(data), "the file has {} bytes or more")
+    return bytes(data)
 
 # %% ../../../nbs/api/text/04_formats.ipynb #7d93e61c
 _USUAL_COLUMNS = ("text", "content", "document", "body", "sentence", "input_ids")
@@ -127,23 +179,31 @@ class Value:
     value: Any
 
 
+def _json_records(blocks: Iterator[bytes], name: str, report: Report) -> Iterator[tuple[int, Any]]:
+    "The values of JSON Lines, or of a small file that is one JSON document in spite of its name."
+    head, line = list(islice(blocks, 2)), 1
+    try:
+        whole = parse_json(decode_text(head[0]) if len(head) == 1 else "")
+    except DataError:
+        for block in chain(head, blocks):
+            yield from json_lines(block, lambda line, reason: report.skip(f"{name}#{line}", reason), line)
+            line += decode_text(block).count("\n")
+    else:
+        yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
+
+
 def _in_file(source: Source, unit: Unit, column: str | None, report: Report) -> Found:
     name, kind = source.name, source.name.lower().removesuffix(".gz")
     if name.lower().endswith(".npy"):
         rows = map_rows(name)
         return enumerate(parse_npy(source.read()) if rows is None else check_range(rows))
-    data = source.read() if source.data is None else source.data
-    data = _text_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, name, report)
+    blocks = _text_blocks(source, report)
     if kind.endswith((".csv", ".tsv")):
-        return _table(data, column, name, report)
-    if not kind.endswith((".jsonl", ".ndjson", ".json")):
-        return split_text(decode_text(data), unit)
-    try:
-        whole = json.loads(decode_text(data))
-    except ValueError:
-        lines = json_lines(data, lambda line, reason: report.skip(f"{name}#{line}", reason))
-        return _records(lines, column, name, report)
-    return _records(enumerate(whole if isinstance(whole, list) else [whole], 1), column, name, report)
+        return _table(_whole(blocks), column, name, report)
+    if kind.endswith((".jsonl", ".ndjson", ".json")):
+        blocks = iter([_whole(blocks)]) if kind.endswith(".json") else blocks
+        return _records(_json_records(blocks, name, report), column, name, report)
+    return split_text(decode_text(_whole(blocks)), unit) if unit == "file" else _split_blocks(blocks, unit)
 
 
 def find_documents(source: Source, unit: Unit, column: str | None, report: Report) -> Found:

@@ -18,9 +18,10 @@ import numpy as np
 
 from ..core.cache import derived_store, stamp_files
 from ..core.items import ItemList, content_keys
+from ..core.limits import Limits, check_limit
 from ..core.reading import Source, as_source, read_items
 from ..core.report import DataError, Errors, Report, cause, check_choice
-from ..core.store import Column, Record, Store, pack
+from ..core.store import Column, Record, Store
 from .formats import SUFFIXES, Unit, Value, find_documents, map_rows, split_text
 from .item import TextItem
 
@@ -41,7 +42,7 @@ class TextItemList(ItemList[TextItem]):
 
     kind = "text"
 
-    def _item(self, record: Record) -> TextItem:
+    def to_item(self, record: Record) -> TextItem:
         return TextItem(record["text"], ids=record["ids"] if len(record["ids"]) else None, source=record["source"])
 
     def texts(self) -> Iterator[str]:
@@ -65,7 +66,7 @@ class TextItemList(ItemList[TextItem]):
 
 def pack_text(items: Iterable[TextItem]) -> TextItemList:
     "`items` exactly as they are, unchecked, in memory."
-    return TextItemList(Store(pack([_record(item, item.source) for item in items]), {}))
+    return TextItemList.from_records(_record(item, item.source) for item in items)
 
 # %% ../../../nbs/api/text/05_readers.ipynb #e741a2d5
 class _MappedRows(Store):
@@ -112,6 +113,7 @@ def _as_item(value: Any) -> TextItem:
         raise DataError(f"a value of type {type(value).__name__}, not text")
     if not len(item) or item.text.isspace():
         raise DataError("no text")
+    check_limit("max_file_bytes", len(item.text), "a document has {} characters")
     return item
 
 
@@ -166,6 +168,7 @@ def read_text(
     column: str | None = None,  # The column or field with the documents; "text", or the only one, if left out
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> TextItemList:
     "Read plain text, JSON Lines, CSV, TSV and `.npy` token arrays. Files are parsed once and cached."
@@ -183,6 +186,7 @@ def read_text(
         key=[_PARSER_VERSION, unit, column, path],
         recurse=recurse,
         errors=errors,
+        limits=limits,
         n_workers=n_workers,
     )
     return items if path is None else TextItemList(_MappedRows(items._store, path, stamp))
