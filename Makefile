@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --no-compile --editable
 # Only the modules that are used get compiled, on their first import. That must be kept, or every process pays again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test export bench
+.PHONY: demo test export bench docs
 
 # Train on the built-in chorales and write a composition to runs/music.
 demo: $(VENV)/.installed
@@ -26,6 +26,11 @@ export: $(VENV)/.installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+# Build the site into _docs/. Without Quarto, nbdev would try to install it as root.
+docs: $(VENV)/.installed-dev
+	@command -v quarto >/dev/null || { echo "Quarto is needed: see docs/contributing.md" >&2; exit 1; }
+	$(BIN)/nbdev-docs
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(NAME)

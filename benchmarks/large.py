@@ -30,7 +30,7 @@ def prepare(data: Path, scratch: Path) -> Path:
     for times in (1, 10):
         for copy in range(times):
             shutil.copytree(scratch / "nottingham", scratch / f"music{times}" / str(copy))
-        (scratch / f"text{times}.txt").write_bytes(prose * (times * 20 * MB // len(prose)))
+        (scratch / f"text{times}.txt").write_bytes(prose * (times * 4 * MB // len(prose)))
     return scratch
 
 
@@ -57,7 +57,7 @@ def _peak(work: Callable[..., Any], *arguments: Any) -> float:
     own, peak, done = psutil.Process(), [0], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.02):
+        while not done.wait(0.05):
             peak[0] = max(peak[0], *map(_anonymous, [own, *own.children()]))
 
     threading.Thread(target=watch, daemon=True).start()

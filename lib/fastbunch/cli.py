@@ -122,8 +122,8 @@ def _run(argv: list[str]) -> None:
 
     commands = _commands(pipeline)
     functions: dict[str, dict[str, Any]] = {
-        "train": {"read": commands.read, "own": commands.train, "run": Run.__init__, "limits": Limits.__init__},
-        "check": {"read": commands.read, "limits": Limits.__init__},
+        "train": {"read": commands.read, "own": commands.train, "run": Run, "limits": Limits},
+        "check": {"read": commands.read, "limits": Limits},
         "predict": {"own": commands.predict},
     }
     names = {part: _add_flags(subparser, function) for part, function in functions[command].items()}

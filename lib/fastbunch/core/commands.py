@@ -52,8 +52,7 @@ class Run:
         pipeline: str,
         flags: Mapping[str, Any],  # The pipeline's own, which must be the same on resuming
         *,
-        out: str
-        | None = None,  # folder for the model, its metrics, a sample and checkpoints; runs/PIPELINE if left out
+        out: str | None = None,  # folder for the results and checkpoints; runs/PIPELINE if left out
         seed: int = 0,  # for the split, the batches, the weights and the sample
         device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
         valid_pct: float = 0.1,  # share of the items that is held out

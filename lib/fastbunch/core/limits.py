@@ -15,29 +15,19 @@ from dataclasses import dataclass
 from .report import DataError, check_count
 
 # %% ../../../nbs/api/core/24_limits.ipynb #5e6c8685
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     "What a reader refuses a file for. The entry in the report names the limit."
 
-    max_file_bytes: int
-    max_unpacked_bytes: int
-    max_nesting: int
-    max_pixels: int
-    max_piece_steps: int
+    max_file_bytes: int = 2**31  # of a file that is parsed whole, or of one document in a file that is streamed
+    max_unpacked_bytes: int = 2**30  # of a compressed file; streamed text may be more, up to 100 times its size
+    max_nesting: int = 100  # levels of JSON or XML
+    max_pixels: int = 2**28  # of an image
+    max_piece_steps: int = 2**20  # sixteenth notes in a piece of music
 
-    def __init__(
-        self,
-        *,
-        max_file_bytes: int = 2**31,  # of a file that is parsed whole, or of one document in a file that is streamed
-        max_unpacked_bytes: int = 2**30,  # of a compressed file; streamed text may be more, up to 100 times its size
-        max_nesting: int = 100,  # levels of JSON or XML
-        max_pixels: int = 2**28,  # of an image
-        max_piece_steps: int = 2**20,  # sixteenth notes in a piece of music
-    ) -> None:
-        given = max_file_bytes, max_unpacked_bytes, max_nesting, max_pixels, max_piece_steps
-        for name, value in zip(Limits.__annotations__, given, strict=True):
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
             check_count(name, value)
-            object.__setattr__(self, name, int(value))
 
 # %% ../../../nbs/api/core/24_limits.ipynb #60c84ea7
 _IN_FORCE: ContextVar[Limits] = ContextVar("limits", default=Limits())  # noqa: B039 (it is frozen)

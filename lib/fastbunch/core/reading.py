@@ -169,7 +169,7 @@ def read_items(
     beside = list(side_files(sources)) if side_files else []
     if sources and all(each.data is None for each in sources):
         stamp = stamp_files([each.name for each in sources] + [entry.source for entry in report.skipped] + beside)
-        key = [[each.name for each in given], recurse, vars(bounds), key]
+        key = [[each.name for each in given], recurse, repr(bounds), key]
         store = cached_store(
             list_type.kind, key, stamp, partial(chunks, scratch_folder(list_type.kind, key)), full_meta
         )

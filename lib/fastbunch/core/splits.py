@@ -17,6 +17,8 @@ from .store import offsets_of
 def groups_of(items: ItemList) -> np.ndarray:
     "For each item, the smallest key in its group."
     values, starts, counts = items.column("keys")
+    if (counts == 1).all():
+        return values[starts]
     owners = np.arange(len(items)).repeat(counts)
     keys, key_numbers = np.unique(
         values[(starts - offsets_of(counts)[:-1])[owners] + np.arange(len(owners))], return_inverse=True
@@ -37,9 +39,13 @@ def grouped_split(items: ItemList, valid_pct: float = 0.1, seed: int = 0) -> tup
     "Training and validation indices. Given two groups or more and `valid_pct` above 0, neither side is empty."
     if not 0 <= valid_pct < 1:
         raise ValueError(f"valid_pct must be at least 0 and below 1, not {valid_pct!r}")
-    _, ranks, sizes = np.unique(_scramble(groups_of(items), seed), return_inverse=True, return_counts=True)
-    nearest = np.abs(offsets_of(sizes) - valid_pct * len(items)).argmin()
-    is_valid = ranks < min(max(int(nearest), int(valid_pct > 0)), len(sizes) - 1)
+    places = _scramble(groups_of(items), seed)
+    ordered = np.sort(places)
+    bounds = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1  # Where each group but the first begins
+    if not valid_pct or not len(bounds):
+        return list(range(len(items))), []
+    is_valid = places < ordered[bounds[np.abs(bounds - valid_pct * len(items)).argmin()]]
+    del places, ordered, bounds  # The lists below are the largest thing that a huge corpus needs
     return np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
 
 # %% ../../../nbs/api/core/08_splits.ipynb #40c0a025

@@ -115,7 +115,7 @@ class MaskedTextLoader(PlannedDL):
             windows = packed_windows(lengths[order], room, int(vocabulary.separator >= 0))
         else:
             windows = own_windows(lengths.clip(max=room) if are_rows else lengths, room)
-        if self.shuffle and not packed:
+        if self.shuffle and not packed and not (are_rows and lengths.min(initial=room) >= room):
             sizes = (lengths[windows[0]] - windows[1]).clip(max=room)
             return WindowPlan(order, windows, bucketed_plan(sizes, self.global_bs, rng, self.drop_last), packed)
         batches = ItemPlan(self.item_order(len(windows[0]), rng), self.global_bs, self.drop_last)

@@ -6,10 +6,13 @@
 __all__ = ['packed_windows', 'own_windows', 'WindowPlan', 'Documents', 'Layout', 'gather']
 
 # %% ../../../nbs/api/text/09_rows.ipynb #31a95534
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ..core.loader import IGNORE
 from ..core.plans import ItemPlan, Plan, Rows
@@ -69,6 +72,20 @@ class Layout(NamedTuple):
     own_padding: bool  # Rows may come with padding in them
 
 
+@intrinsic
+def _fetch(_: Any, address: Any) -> Any:
+    "Asks the processor to start loading what is at `address`. It cannot fail, whatever the address."
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = cgutils.voidptr_t, cgutils.int32_t
+        function = builder.module.declare_intrinsic(
+            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        )
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), flag(0), flag(3), flag(1)])
+
+    return types.void(types.intp), generate
+
+
 @njit(cache=True, nogil=True)
 def gather(
     documents: Documents, slots: np.ndarray, offsets: np.ndarray, width: int, layout: Layout, rule: Rule
@@ -85,6 +102,10 @@ def gather(
             line[i] = prefix[i]
         while True:
             count, first = min(lengths[slot] - offset, end - filled), starts[slot] + offset
+            # In a large corpus the next documents are in no cache, and are best asked for now.
+            ahead = min(slot + 2, len(starts) - 1) if packed else slots[min(row + 1, len(slots) - 1)]
+            for byte in range(0, min(lengths[ahead] * stored.itemsize, 256) + 63, 64):
+                _fetch(np.intp(stored.ctypes.data) + starts[ahead] * stored.itemsize + byte)
             span = line[filled : filled + count]
             if not copy_ids(stored[first : first + count], span, len(rule.is_ordinary)):
                 return ids, attention, labels, slot

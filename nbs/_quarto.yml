@@ -1,0 +1,25 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+
+website:
+  title: fastbunch
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: tutorials/*.ipynb
+      - reference.ipynb
+      - section: Source
+        contents: api
