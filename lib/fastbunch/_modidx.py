@@ -576,6 +576,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastbunch/detection/averaging.py'),
                                                'fastbunch.detection.averaging.WeightAverage.before_train': ( 'api/detection/averaging.html#weightaverage.before_train',
                                                                                                              'fastbunch/detection/averaging.py'),
+                                               'fastbunch.detection.averaging.WeightAverage.before_validate': ( 'api/detection/averaging.html#weightaverage.before_validate',
+                                                                                                                'fastbunch/detection/averaging.py'),
                                                'fastbunch.detection.averaging.WeightAverage.load_state_dict': ( 'api/detection/averaging.html#weightaverage.load_state_dict',
                                                                                                                 'fastbunch/detection/averaging.py'),
                                                'fastbunch.detection.averaging.WeightAverage.state_dict': ( 'api/detection/averaging.html#weightaverage.state_dict',

@@ -8,6 +8,7 @@ from fastbunch.detection import (
     DetectionBlock,
     DetectionDataBunch,
     DetectionItemList,
+    deim_schedule,
     detection_learner,
     read_detection,
 )
@@ -28,6 +29,9 @@ class DetectionCase(Case):
     def learner(self, dls, **options):
         torch.manual_seed(0)
         return detection_learner(dls, CenterNet(len(dls.vocab), width=8), **options)
+
+    def long_run_callbacks(self):
+        return deim_schedule(stages=(0, 1, 2), mixup_prob=0.7, base_size_repeat=1)
 
     @staticmethod
     def change(item):

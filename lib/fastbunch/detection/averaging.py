@@ -23,7 +23,7 @@ from .recipe import check_probability
 class WeightAverage(Callback):
     "Validates with, and ends a fit with, an exponential moving average of the weights."
 
-    order = 55  # After the recorder, and before the callbacks that save the best model
+    order = 52  # After the recorder, and before the callbacks that save the best model
 
     def __init__(
         self,
@@ -84,8 +84,11 @@ class WeightAverage(Callback):
             self.opt.load_state_dict({**self.opt.state_dict(), "state": deepcopy(self.best["optimizer"])})
         self.must_rewind = False
 
+    def before_validate(self) -> None:
+        self._swap(True)
+
     def before_batch(self) -> None:
-        self._swap(not self.training)
+        self._swap(not self.training)  # A callback may have validated in the middle of an epoch
 
     def after_step(self) -> None:
         if self.average is not None:

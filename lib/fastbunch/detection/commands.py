@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.commands import fit_and_export, save_preview, spread, start_run, unused_path
+from ..core.commands import Run, save_preview, spread, unused_path
 from ..core.report import Errors
 from .block import DetectionDataBunch
 from .demo import demo_items
@@ -74,13 +74,10 @@ def _usual_size(items: DetectionItemList, longest: int) -> tuple[int, int]:
 
 def train(
     read: Callable[[], DetectionItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/detection",  # folder for the model, its metrics and a sample
     epochs: int = 30,  # passes over the data
     bs: int = 8,  # images in a batch
-    seed: int = 0,  # for the split, the batches and the weights
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the images that is held out if the data has no validation split
     size: str | None = None,  # one side, or WIDTHxHEIGHT; if left out, the images' shape up to 256, or 640 with --model
     fit: Fit = "stretch",  # "letterbox" keeps the aspect ratio
     model: str | None = None,  # a name on the hub, a folder, or d_fine, deimv2, rt_detr or detr for a small new one
@@ -88,20 +85,15 @@ def train(
     schedule: bool = True,  # follow DEIM's stages, with mixup, multi-scale training and a weight average
 ) -> list[Path]:
     "Train a detector, and draw what it finds."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     shape = _parse_size(size) if size else None
     items = read()
     flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
     shape = shape or _usual_size(items, 640 if model else 256)
-    dls = DetectionDataBunch.from_source(
-        items, bs=bs, valid_pct=valid_pct, seed=seed, size=shape, fit=fit, flip=flips, device=chosen
-    )
+    dls = DetectionDataBunch.from_source(items, bs=bs, **run.data_options, size=shape, fit=fit, flip=flips)
     learn = detection_learner(dls, model, cbs=deim_schedule() if schedule else None)
-    counts = f"{len(dls.train_ds):,} images at {shape[1]}×{shape[0]}, with {len(dls.valid_ds):,} held out"
-    print(f"Training on {counts}", flush=True)
-    written = fit_and_export(learn, out, epochs)
+    written = run.fit(learn, epochs, f"images at {shape[1]}×{shape[0]}")
     shown = (dls.valid_ds if len(dls.valid_ds) else dls.train_ds).items[:6]
-    return [*written, save_preview(learn.detect(shown), Path(out, "sample.png"), ncols=3, figsize=(12, 7))]
+    return [*written, save_preview(learn.detect(shown), run.out / "sample.png", ncols=3, figsize=(12, 7))]
 
 
 def predict(

@@ -41,8 +41,8 @@ def average_precision(
     places = {name: i for i, name in enumerate(vocab)}
     rows = [np.c_[each.boxes, each.crowd, [places.get(name, -1) for name in each.names]] for each in truths]
     wanted = _dataset([each[each[:, 5] >= 0] for each in rows], "iscrowd", len(vocab))
-    scorer = COCOeval_faster(wanted, _dataset(detections, "score", len(vocab)), "bbox", ranges={})
-    scorer.params.maxDets = [100]
+    scorer = COCOeval_faster(wanted, _dataset(detections, "score", len(vocab)), "bbox")
+    scorer.params.maxDets, scorer.params.areaRng, scorer.params.areaRngLbl = [100], [[0, 1e10]], ["all"]
     scorer.evaluate()
     scorer.accumulate()
     precision = scorer.eval["precision"][..., 0, -1]  # Thresholds, recalls and classes; -1 for a class without boxes
