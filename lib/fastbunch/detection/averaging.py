@@ -96,6 +96,8 @@ class WeightAverage(Callback):
 
     def _score(self) -> float | None:
         "The monitored figure of the epoch, with higher as better."
+        if not hasattr(self.learn, "recorder"):
+            return None
         figures = dict(zip(self.recorder.metric_names[1:], self.final_record, strict=False))
         name = self.monitor or ("AP" if "AP" in self.recorder.metric_names else "valid_loss")
         if name not in self.recorder.metric_names:

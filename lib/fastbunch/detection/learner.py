@@ -73,10 +73,12 @@ class DetectionLearner(BunchLearner):
             items = pack_detection(
                 [ToDetectionItem().encodes(each) for each in _images_of(images if is_many else [images])]
             )
+        if not len(items):
+            return []
         device, results = next(self.model.parameters()).device, []
         loader = self.dls.valid.new(items, shuffle=False, drop_last=False, extras=(), device=device)
         with self.evaluating() as model:
-            for batch in loader if len(items) else ():
+            for batch in loader:
                 found = detections_of(model(batch[0]), self.loss_func).cpu().numpy()
                 results += [
                     self._result(items[i], rows, threshold) for i, rows in zip(batch[4].tolist(), found, strict=True)

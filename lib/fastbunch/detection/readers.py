@@ -160,7 +160,8 @@ class _Assembly:
             record = self.annotations.record(pair.row)
             with skipping(record["source"], self.report):
                 if pair.path and (first := firsts.setdefault((pair.path, pair.split), pair)) != pair:
-                    if self._entry(first.row).labels != self._entry(pair.row).labels:
+                    old, new = ([label[:3] for label in self._entry(each.row).labels] for each in (first, pair))
+                    if old != new:
                         raise DataError(f"{os.path.basename(pair.path)} already has annotations from {first.file}")
                 elif pair.path:
                     yield from [(pair, self.images.record(rows[pair.path]))] if pair.path in rows else ()

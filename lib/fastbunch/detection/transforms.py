@@ -28,6 +28,8 @@ from .recipe import Fit, Recipe, as_size, draw_scene, view_of
 class ToDetectionItem(Transform):
     "Makes a `DetectionItem`, without boxes, of a path, a Pillow image or an array."
 
+    input_types = object  # Or `test_dl` would take only what the training items were
+
     def encodes(self, thing: object) -> DetectionItem:
         if isinstance(thing, DetectionItem):
             return thing

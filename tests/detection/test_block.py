@@ -1,0 +1,250 @@
+"""Batches: the recipe, alignment, the cache and the layouts."""
+
+import numpy as np
+import pytest
+import torch
+from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.core import Datasets
+from fastai.data.transforms import Normalize
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from detection.making import COLORS, painted, with_extras, write_coco, write_voc
+from fastbunch import DataError, DataWarning
+from fastbunch.detection import (
+    AugmentDetection,
+    DetectionBlock,
+    DetectionDataBunch,
+    DetectionItem,
+    EncodeDetection,
+    ToDetectionItem,
+    original_layout,
+    read_detection,
+)
+from fastbunch.detection.callbacks import mix_batch, resize_batch
+from fastbunch.detection.recipe import Recipe, _iou_crop, draw_scene
+from fastbunch.detection.transforms import to_corners
+from helpers import same_batches
+
+CHANNELS = {name: color.index(255) for name, color in COLORS.items()}
+CHANCES = st.sampled_from([0, 0.5, 1])
+
+
+def bunch(items, **options):
+    return DetectionDataBunch.from_source(items, **{"bs": 4, "size": 64, "valid_pct": 0, "device": "cpu", **options})
+
+
+@pytest.fixture(scope="module")
+def scenes():
+    """Each box's area is a code for its colour, and the last box of each image with three or more is a crowd."""
+    items = [with_extras(painted(seed)) for seed in range(8)]
+    items = [item.replace(areas=[CHANNELS[name] for name in item.names]) for item in items]
+    return read_detection([item.replace(crowd=np.arange(len(item.names)) == 2) for item in items])
+
+
+@settings(max_examples=40)
+@given(
+    chances=st.fixed_dictionaries(dict.fromkeys(["mosaic", "zoom_out", "crop", "flip"], CHANCES)),
+    fit=st.sampled_from(["stretch", "letterbox"]),
+    size=st.sampled_from([96, (64, 128)]),
+    shape=st.sampled_from([None, (64, 96), (128, 128)]),
+    ratio=st.sampled_from([None, 0.45]),
+    seed=st.integers(0, 10_000),
+)
+def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, shape, ratio, seed):
+    dls = bunch(scenes, size=size, fit=fit, color=0, seed=seed, masks=True, keypoints=True, areas=True, **chances)
+    batch = dls.one_batch()
+    batch = mix_batch(batch, ratio) if ratio else batch
+    images, boxes, labels, weights, _, _, masks, keypoints, areas = resize_batch(batch, shape) if shape else batch
+    size, n_checked = (images.shape[3], images.shape[2]), 0
+    for row, column in (labels >= 0).nonzero().tolist():
+        channel, box = CHANNELS[dls.vocab[labels[row, column]]], to_corners(boxes[row].numpy(), size)[column]
+        plane, mask, weight = images[row, channel].numpy(), masks[row, column].numpy() > 0, weights[row, column].item()
+        assert areas[row, column] == channel and (box > -1e-3).all() and (box[2:] < np.add(size, 1e-3)).all()
+        if (box[2:] - box[:2]).min() < 8:
+            continue
+        ys, xs = mask.nonzero()
+        assert (
+            np.abs([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1] - box).max() <= 0.15 * (box[2:] - box[:2]).max() + 3
+        )
+        assert np.median(plane[mask]) > 0.9 * weight
+        x, y, is_seen = keypoints[row, column, 0].numpy() * [*size, 1]
+        assert not is_seen or plane[min(int(y), size[1] - 1), min(int(x), size[0] - 1)] > 0.8 * weight
+        n_checked += 1
+    assert n_checked or chances["zoom_out"] or chances["crop"] or chances["mosaic"]
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox"])
+def test_nothing_painted_lies_outside_a_box_and_boxes_are_tight(fit):
+    dls = bunch([painted(seed) for seed in range(16)], size=128, fit=fit, color=0, crop=0)
+    for images, boxes, labels, *_ in dls.train:
+        for image, own, names in zip(images.numpy(), boxes.numpy(), labels.tolist(), strict=True):
+            is_painted = image > 0.7
+            for box, label in zip(to_corners(own, (128, 128)), names, strict=True):
+                if label >= 0:
+                    left, top, right, bottom = (box + [-1, -1, 2, 2]).clip(0).astype(int)
+                    channel = CHANNELS[dls.vocab[label]]
+                    is_painted[channel, top:bottom, left:right] = False
+                    inside = image[channel, top:bottom, left:right] > 0.5
+                    if min(inside.shape) > 8:  # The tip of a sliver is too faint to see
+                        assert inside.any(0).sum() >= right - left - 7 and inside.any(1).sum() >= bottom - top - 7
+            assert is_painted.sum() < 20  # Slivers under a pixel wide have no box
+
+
+def test_colour_changes_pixels_but_no_target_and_no_black_bar(scenes):
+    plain, colored = (bunch(scenes, color=p, fit="letterbox", size=(32, 128)).one_batch() for p in (0, 1))
+    assert same_batches([plain[1:]], [colored[1:]]) and (plain[0] != colored[0]).flatten(1).any(1).all()
+    assert not colored[0][..., 0].any()
+
+
+def test_crops_keep_to_the_recipe():
+    rng, boxes, shares = np.random.default_rng(0), np.array([[10.0, 10, 60, 60], [70, 70, 90, 95]]), []
+    for _ in range(300):
+        window, kept = _iou_crop(np.array([0.0, 0, 100, 100]), boxes, rng)
+        (width, height), centres = window[2:] - window[:2], (boxes[:, :2] + boxes[:, 2:]) / 2
+        assert 30 <= min(width, height) and 0.5 <= width / height <= 2 and window.min() >= 0 and window.max() <= 100
+        assert kept.any() and (kept == ((window[:2] < centres) & (centres < window[2:])).all(1)).all()
+        shares.append(width < 100)
+    assert 0.6 < np.mean(shares) < 0.9
+
+
+def test_zooming_out_is_one_to_four_times_and_mosaics_skip_it():
+    rng, box = np.random.default_rng(0), np.array([[0.0, 0, 100, 100]])
+    scales = [
+        draw_scene([(100, 100)], [box], Recipe(zoom_out=1), (100, 100), "stretch", rng).matrices[0, 0, 0]
+        for _ in range(200)
+    ]
+    assert 0.25 <= min(scales) < 0.27 and 0.9 < max(scales) <= 1
+    for _ in range(50):
+        scene = draw_scene([(100, 100)] * 4, [box] * 4, Recipe(1, 0, 1, 1), (200, 200), "stretch", rng)
+        cos, sin = scene.matrices[0, :2, 0]
+        assert 0.5 <= np.hypot(cos, sin) <= 1.5 and abs(np.degrees(np.arctan2(sin, cos))) <= 10
+
+
+def test_a_flip_swaps_left_and_right_keypoints(tmp_path):
+    source = write_coco(tmp_path, [with_extras(painted(3))])
+    for flip in (0, 1):
+        batch = bunch(source, mosaic=0, zoom_out=0, crop=0, flip=flip, keypoints=True).one_batch()
+        middle, left, right = batch[6][0, :, :, 0].T
+        assert torch.allclose(middle, batch[1][0, :, 0]) and (left < middle).all() and (middle < right).all()
+
+
+def test_a_mosaic_has_one_size_and_one_id_for_each_image(scenes):
+    batch = bunch(scenes, mosaic=1).one_batch()
+    assert batch[5].tolist() == scenes[batch[4].numpy()].sizes.tolist() and (batch[2] >= 0).sum(1).max() > 4
+    assert all(each["orig_size"].shape == (2,) and each["image_id"].shape == (1,) for each in original_layout(batch)[1])
+
+
+def test_shrinking_keeps_thin_lines():
+    lines = np.zeros((256, 256, 3), np.uint8)
+    lines[:, 4::8] = 255
+    item = DetectionItem(lines, [[0, 0, 256, 256]], ["lines"])
+    for _ in range(8):
+        shown = AugmentDetection(256, color=0, zoom_out=1, crop=0)(item, split_idx=0)
+        left, top, right, bottom = shown.boxes[0].round().astype(int)
+        row = shown.image[(top + bottom) // 2, left:right, 0].astype(int)
+        assert np.convolve(row, np.ones(-(-len(row) // 32) + 1), "valid")[1:-1].min() > 20
+
+
+def test_images_without_boxes_and_classes_outside_the_vocabulary():
+    empty = bunch([painted(0, n_boxes=0), painted(1, n_boxes=0)], vocab=["red"], mosaic=1).one_batch()
+    assert empty[2].tolist() == [[-100], [-100]] and original_layout(empty)[1][0]["boxes"].shape == (0, 4)
+    with pytest.raises(DataError, match="no training item has a box"):
+        bunch([painted(0, n_boxes=0)])
+    with pytest.warns(DataWarning, match="class 'blue': not in the vocabulary"):
+        dls = bunch([painted(3)], vocab={"red": "r1", "green": 5}, augment=False)
+    assert dls.one_batch()[2].shape == (1, 2) and dls.category_ids == {"red": "r1", "green": 5}
+
+
+@pytest.mark.parametrize("budget", [0, 3e-5, 1])
+def test_the_cache_keeps_to_its_budget_and_changes_nothing(tmp_path, cache, budget):
+    items = read_detection(write_voc(tmp_path, [painted(seed) for seed in range(8)]), n_workers=0)
+    dls = bunch(items, size=48, cache_gb=budget)
+    batches = list(dls.train)
+    files = list(cache.glob("detection-pixels*.npz"))
+    assert len(files) == bool(budget) and sum(np.load(file)["pixels"].nbytes for file in files) <= budget * 1e9
+    assert same_batches(batches, bunch(items, size=48, cache_gb=0).train)
+    (tmp_path / "JPEGImages/scene007.png").unlink()
+    if budget == 1:
+        assert len(list(dls.train)) == 2
+    else:
+        with pytest.raises(DataError, match="scene007.png: no such file"):
+            list(dls.train)
+
+
+def test_large_batches_that_are_kept_are_never_overwritten(scenes):
+    for as_float in (False, True):
+        dls = bunch(scenes, size=320, as_float=as_float)
+        kept = [(batch[0][1, :, 100:].numpy(), batch[0][1, :, 100:].clone()) for _ in range(3) for batch in dls.train]
+        assert all(np.array_equal(view, copy) for view, copy in kept)
+        dls.train.set_epoch(0)
+        assert all(torch.equal(batch[0][1, :, 100:], copy) for batch, (_, copy) in zip(dls.train, kept, strict=False))
+
+
+def test_a_worker_can_draw_after_this_process_has(scenes):
+    assert same_batches(list(bunch(scenes, size=512).train), bunch(scenes, size=512, num_workers=1, timeout=60).train)
+
+
+def test_rows_do_not_depend_on_the_batch_size(scenes):
+    first, second = (torch.cat([batch[0] for batch in bunch(scenes, bs=bs).train]) for bs in (2, 8))
+    assert torch.equal(first, second)
+
+
+def test_the_layouts(tmp_path):
+    items = read_detection(
+        write_coco(tmp_path, [with_extras(painted(seed, (60, 40))) for seed in range(4)]), n_workers=0
+    )
+    dls = bunch(items, augment=False, shuffle=False, as_float=False, masks=True, keypoints=True)
+    images, targets = original_layout(dls.one_batch(), items=dls.train.items)
+    assert images.dtype == torch.float32 and images.is_contiguous() and images.max() == 1
+    for number, (item, target) in enumerate(zip(items, targets, strict=True)):
+        assert "mixup" not in target and [dls.vocab[label] for label in target["labels"]] == item.names
+        assert np.allclose(target["area"], item.areas) and target["orig_size"].tolist() == [60, 40]
+        assert (target["image_id"].item(), target["idx"].item(), target["masks"].dtype) == (
+            100 + number,
+            number,
+            torch.bool,
+        )
+    for target in original_layout(mix_batch(dls.one_batch(), 0.5), style="transformers")[1]:
+        assert len({len(target[key]) for key in "boxes class_labels area iscrowd masks keypoints mixup".split()}) == 1
+        assert (target["orig_size"].tolist(), target["size"].tolist()) == ([40, 60], [64, 64])
+
+
+def test_the_transforms_give_the_loaders_tensors_in_stock_datasets(scenes):
+    datasets = Datasets(list(scenes), [[ToDetectionItem(), EncodeDetection((32, 48), fit="letterbox")]])
+    batch = bunch(scenes, size=(32, 48), fit="letterbox", augment=False, shuffle=False, as_float=False).one_batch()
+    for row in range(4):
+        is_real = batch[2][row] >= 0
+        assert same_batches([datasets[row][0]], [(batch[0][row], batch[1][row, is_real], batch[2][row, is_real])])
+
+
+def test_fastais_transforms_take_effect_or_are_refused(scenes):
+    from fastai.vision.augment import Flip, Resize
+
+    plain, normal = bunch(scenes), bunch(scenes, batch_tfms=Normalize.from_stats([0.5] * 3, [0.25] * 3, cuda=False))
+    assert same_batches([((plain.one_batch()[0] - 0.5) / 0.25, *plain.one_batch()[1:])], [normal.one_batch()])
+    assert normal.decode_batch(normal.one_batch())[0][0] == plain.decode_batch(plain.one_batch())[0][0]
+    for options in ({"batch_tfms": Flip()}, {"item_tfms": Resize(32)}):
+        with pytest.raises(TypeError, match="does not know these boxes"):
+            bunch(scenes, **options).one_batch()
+    with pytest.raises(ValueError, match="only block"):
+        DataBlock(blocks=(DetectionBlock(), CategoryBlock), get_y=lambda item: "a").dataloaders(scenes)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"size": 0},
+        {"size": (1, 2, 3)},
+        {"fit": "pad"},
+        {"crop": 2},
+        {"cache_gb": -1},
+        {"vocab": "ab"},
+        {"masks": True},
+        {"keypoints": True},
+    ],
+    ids=str,
+)
+def test_bad_options_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        bunch([painted(0)], **bad)
