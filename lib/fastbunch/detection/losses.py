@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, max_pool2d, pad
+from torch.nn.functional import avg_pool2d, binary_cross_entropy_with_logits, max_pool2d, pad
 
 # %% ../../../nbs/api/detection/21_losses.ipynb #87a92b68
 N_DETECTIONS = 100  # As many as COCO scores
@@ -26,9 +26,12 @@ class DetectionLoss(nn.Module):
 
     def decodes(self, out: Tensor) -> Tensor:
         "`(batch, 100, 6)`, best first: centre x, centre y, width, height, score and label."
-        boxes, scores = out[..., :4].flatten(1, -2), out[..., 4:]
         if out.ndim == 4:
-            scores = scores * (scores == max_pool2d(scores.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1))
+            boxes, scores = out[..., :4].permute(0, 3, 1, 2), out[..., 4:].permute(0, 3, 1, 2)
+            votes = scores.amax(1, keepdim=True) ** 3 + 1e-12
+            boxes = avg_pool2d(boxes * votes, 3, 1, 1) / avg_pool2d(votes, 3, 1, 1)
+            out = torch.cat([boxes, scores * (scores == max_pool2d(scores, 3, 1, 1))], 1).flatten(2).transpose(1, 2)
+        boxes, scores = out[..., :4], out[..., 4:]
         best, places = scores.flatten(1).topk(min(N_DETECTIONS, scores[0].numel()))
         cells, labels = places // scores.shape[-1], places % scores.shape[-1]
         found = torch.cat([boxes.gather(1, cells[..., None].expand(-1, -1, 4)), best[..., None], labels[..., None]], -1)
