@@ -20,7 +20,7 @@ from typing import Any, Literal, get_args, get_origin
 from .core.report import DataError, DataWarning, naming
 
 # %% ../../nbs/api/01_cli.ipynb #68935413
-PIPELINES = ("music", "strokes", "text", "qa")
+PIPELINES = ("music", "strokes", "text", "qa", "rendered")
 
 
 def _commands(pipeline: str) -> ModuleType:
