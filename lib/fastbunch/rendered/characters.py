@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MASK', 'MASK_TEXT', 'KNOWN', 'SPACE', 'NEWLINE', 'MARK', 'WIDE', 'CLOSES', 'OPENS', 'EMOJI', 'PICTURE', 'FLAG',
-           'LINKS', 'RTL', 'UNSEEN', 'STAND_IN_SHIFT', 'SCRIPT_SHIFT', 'RTL_PARAGRAPH', 'script_number', 'traits_of',
-           'bidi_levels']
+           'LINKS', 'RTL', 'UNSEEN', 'PLAIN', 'STAND_IN_SHIFT', 'SCRIPT_SHIFT', 'kernel', 'RTL_PARAGRAPH',
+           'script_number', 'traits_of', 'bidi_levels']
 
 # %% ../../../nbs/api/rendered/03_characters.ipynb #365c99ac
 import re
@@ -21,7 +21,8 @@ from numba import njit
 # %% ../../../nbs/api/rendered/03_characters.ipynb #6cac71f4
 MASK = 0x110000  # Not a character: it is drawn as `MASK_TEXT`, in one piece and without a direction
 MASK_TEXT = "<mask>"
-KNOWN, SPACE, NEWLINE, MARK, WIDE, CLOSES, OPENS, EMOJI, PICTURE, FLAG, LINKS, RTL, UNSEEN = (1 << n for n in range(13))
+KNOWN, SPACE, NEWLINE, MARK, WIDE, CLOSES, OPENS = (1 << n for n in range(7))
+EMOJI, PICTURE, FLAG, LINKS, RTL, UNSEEN, PLAIN = (1 << n for n in range(7, 14))
 _PATTERNS = {
     SPACE: r"[\t\u200b\p{Zs}--\p{lb=GL}]",
     NEWLINE: r"[\n-\r\x85\u2028\u2029]",
@@ -36,11 +37,12 @@ _PATTERNS = {
     LINKS: r"\p{ccc=9}",  # A virama, which ties two consonants together
     RTL: r"[\p{bc=R}\p{bc=AL}\p{bc=AN}\u202b\u202e\u2067]",
     UNSEEN: r"\p{Default_Ignorable_Code_Point}",
+    PLAIN: r"[[ -~\xa0-\u02af\u2010-\u2027\u2030-\u203b\p{Latin}\p{Greek}\p{Cyrillic}]--[\p{M}\p{lb=ID}\xad]]",
 }
 _TESTS = {bit: regex.compile(pattern, regex.V1).match for bit, pattern in _PATTERNS.items()}
 # For each bidi class, a short character that has it. Brackets and explicit controls stand for themselves.
 _STAND_INS = dict(zip("L R AL EN AN ES ET CS NSM BN B S WS ON".split(), "aאا0٠+#,\u0300\0\n\t !", strict=True))
-STAND_IN_SHIFT, SCRIPT_SHIFT = 13, 29
+STAND_IN_SHIFT, SCRIPT_SHIFT = 14, 30
 
 
 def script_number(tag: str) -> int:
@@ -52,7 +54,7 @@ def script_number(tag: str) -> int:
 def traits_of(code: int) -> int:
     "The bits above, then the stand-in for the bidi class, then the script, which is 0 for shared characters."
     if code == MASK:
-        return KNOWN | ord("!") << STAND_IN_SHIFT | script_number("Zxxx") << SCRIPT_SHIFT
+        return KNOWN | PLAIN | ord("!") << STAND_IN_SHIFT | script_number("Zxxx") << SCRIPT_SHIFT
     char, buffer = chr(code), hb.Buffer()
     bits = KNOWN | sum(bit for bit, test in _TESTS.items() if test(char))
     kind = "B" if bits & NEWLINE else unicodedata.bidirectional(char) or ("R" if bits & RTL else "L")
@@ -65,10 +67,12 @@ def traits_of(code: int) -> int:
     return bits | ord(stand_in) << STAND_IN_SHIFT | script_number(script) << SCRIPT_SHIFT
 
 # %% ../../../nbs/api/rendered/03_characters.ipynb #ece2fa10
+# For functions that allocate nothing. Counting references to their arrays would cost more than their work.
+kernel = njit(cache=True, _nrt=False, error_model="numpy")
 _LETTERS, _BETWEEN = tuple(map(ord, "aאا")), tuple(map(ord, " !,+#\u0300"))
 
 
-@njit(cache=True)
+@kernel
 def _shorten(codes: np.ndarray, traits: np.ndarray, stand_ins: np.ndarray, stretches: np.ndarray) -> int:
     "Fill `stand_ins`, and each character's place among them. Returns how many there are."
     count, letter, letter_at, letter_stretch = 0, -1, 0, 0
