@@ -14,7 +14,6 @@ from transformers import Pix2StructImageProcessor
 from benchmarks.harness import compare, fit_for, one_core, verdict
 from fastbunch.core.metrics import TokenLoss
 from fastbunch.rendered import (
-    Layout,
     Masking,
     Patches,
     RenderedTextDataBunch,
@@ -68,34 +67,37 @@ def _peer(
     return work
 
 
+def _pass(dls: RenderedTextDataBunch, finish: Callable[..., object] = len, forget: bool = True) -> int:
+    if forget:
+        dls.train._press.fitter.renderer.shaper.forget_words()
+    return sum(len(batch[0]) for batch in dls.train if finish(batch))
+
+
 def _compare(
     texts: list[str], script: str, tokenizer: object, width: int, height: int, device: str, rounds: int
 ) -> list[bool]:
     font, _, target = SCRIPTS[script]
-    # PTP's masks and end marker. Each pass paginates anew, since the text masks change what fits.
-    options = {"layout": Layout(line_height=16), "tokens": Tokens(length=512), "valid_pct": 0, "drop_last": False}
-    dls = RenderedTextDataBunch.from_source(
-        texts, preset="ptp", width=width, height=height, font=font, tokenizer=tokenizer, bs=BS, device=device, **options
+    ids = np.concatenate(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+    options = {"width": width, "height": height, "font": font, "tokenizer": tokenizer, "bs": BS, "device": device}
+    # PTP's published run: rows of 256 tokens, text masks, span masks, the prefix and the end marker.
+    dls, books = (
+        RenderedTextDataBunch.from_source(source, preset="ptp", valid_pct=0, drop_last=False, **options)
+        for source in (ids[: len(ids) // 256 * 256].reshape(-1, 256), texts)
     )
     batch = [part.cpu() for part in dls.one_batch()]
-    rows = [labels[labels != -100].tolist() for labels in batch[-1]]
-
-    def ours(finish: Callable[..., object] = len, forget: bool = True) -> int:
-        if forget:
-            dls.train._press.fitter.renderer.shaper.forget_words()
-        return sum(len(each[0]) for each in dls.train if finish(each))
-
-    peer, title = _peer(rows, tokenizer, font, width, height, device), f"{script}, {height}×{width}, batch {BS}"
+    peer = _peer([labels[labels != -100].tolist() for labels in batch[-1]], tokenizer, font, width, height, device)
+    title = f"{script}, {height}×{width}, batch {BS}"
     contenders = {
-        "dls.train, no word seen before": ours,
+        "dls.train, no word seen before": lambda: _pass(dls),
         PEER: peer,
-        "dls.train, every word seen before": lambda: ours(forget=False),
+        "dls.train, every word seen before": lambda: _pass(dls, forget=False),
+        "whole documents, paginated, no word seen": lambda: _pass(books),
         "limit: copying the patches": lambda: sum(len(batch[0].to(device, copy=True)) for _ in range(20)),
     }
     met = compare(f"{title}, to uint8", "screenshots", contenders, {PEER: target}, rounds)
     floats = original_layout(batch)["flattened_patches"].numpy()
     contenders = {
-        "original_layout, no word seen before": lambda: ours(original_layout),
+        "original_layout, no word seen before": lambda: _pass(dls, original_layout),
         PEER: peer,
         "limit: copying the floats": lambda: len(torch.from_numpy(floats.copy()).to(device)),
     }

@@ -31,13 +31,12 @@ def finish_patches(painted: Painted, options: Patches) -> tuple[np.ndarray, np.n
     if options.end_marker:
         strayed = inked[:, -1]
         faults[strayed, 0] += (patches[strayed, -1, -1] != 255).sum((1, 2))
-        inked[:, -1] = False
+        patches[strayed, -1, -1], inked[:, -1] = 255, False
     n_used = (n_patches - inked[:, ::-1].argmax(1)) * inked.any(1) + options.end_marker
     if options.trim:
         n_patches = max(int(n_used.max()), 1)
         patches, inked = np.ascontiguousarray(patches[:, :, :n_patches]), inked[:, :n_patches].copy()
     flat = patches.reshape(bs, n_patches, options.height, options.width)
-    flat[~inked] = 255
     if options.dither:
         dithered = np.stack([Image.fromarray(image).convert("1").convert("L") for image in as_images(patches)])
         flat[inked] = as_patches(dithered, options.height, options.width).reshape(flat.shape)[inked]

@@ -12,11 +12,11 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from tqdm import tqdm
 
 from ..core.report import DataError
 from ..core.store import Column, offsets_of
+from .characters import kernel
 from ..text.readers import TextItemList
 from ..text.tokenizers import FastTokenizer
 from ..text.vocabulary import Vocabulary, uncut, vocabulary_of
@@ -81,7 +81,7 @@ class Spellings(NamedTuple):
     is_drawn: np.ndarray
 
 
-_BYTES = Spellings(np.arange(256, dtype=np.uint8), np.arange(257), np.ones(256, bool))
+_BYTES = Spellings(np.frombuffer(bytes(range(256)), np.uint8), np.arange(257, dtype=np.int32), np.ones(256, bool))
 
 
 def spellings_of(tokenizer: FastTokenizer) -> Spellings:
@@ -98,10 +98,12 @@ def spellings_of(tokenizer: FastTokenizer) -> Spellings:
         else vocabulary.spelling(each)
         for each, drawn in enumerate(is_drawn.tolist())
     ]
-    return Spellings(np.frombuffer(b"".join(parts) + b" ", np.uint8), offsets_of([*map(len, parts)]), is_drawn)
+    return Spellings(
+        np.frombuffer(b"".join(parts), np.uint8), offsets_of([*map(len, parts)]).astype(np.int32), is_drawn
+    )
 
 
-@njit(cache=True)
+@kernel
 def _unpadded(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray, pad_id: int) -> None:
     for row in range(len(starts)):
         while lengths[row] and ids[starts[row] + lengths[row] - 1] == pad_id:
@@ -119,11 +121,44 @@ class Window(NamedTuple):
     data: np.ndarray
 
 
+@kernel
+def _read_text(
+    window: Window, pairs: np.ndarray, firsts: np.ndarray, counts: np.ndarray, offsets: np.ndarray, origins: np.ndarray
+) -> None:
+    for row in range(len(firsts)):
+        end = pairs[firsts[row] - 1, 1] if offsets[row] else 0
+        for i in range(counts[row]):
+            window.first[row, i] = origins[row] + max(end, ~end)
+            window.ids[row, i], end = pairs[firsts[row] + i, 0], pairs[firsts[row] + i, 1]
+            window.last[row, i], window.is_drawn[row, i], window.is_joined[row, i] = (
+                origins[row] + max(end, ~end),
+                True,
+                end < 0,
+            )
+
+
+@kernel
+def _read_spelt(window: Window, ids: np.ndarray, firsts: np.ndarray, counts: np.ndarray, spellings: Spellings) -> int:
+    "Returns the first row with an unknown id, or -1."
+    for row in range(len(firsts)):
+        for i in range(counts[row]):
+            token = np.int64(ids[firsts[row] + i])
+            if not 0 <= token < len(spellings.is_drawn):
+                return row
+            first, last, is_drawn = spellings.offsets[token], spellings.offsets[token + 1], spellings.is_drawn[token]
+            window.ids[row, i], window.first[row, i], window.last[row, i] = token, first, last
+            window.is_drawn[row, i], window.is_joined[row, i] = (
+                is_drawn,
+                first < last and spellings.data[first] & 0xC0 == 0x80,
+            )
+    return -1
+
+
 class Documents:
     "The tokens of an item list, whichever kind it holds."
 
     def __init__(self, items: TextItemList, tokenizer: FastTokenizer | None, spellings: Spellings | None) -> None:
-        self.items, self.spellings, self.ends = items, spellings, None
+        self.items, self.spellings = items, spellings  # Text has no spellings, but its ids are paired with their ends
         self.ids, self.starts, self.lengths = items.column("ids")
         self.are_rows = bool(self.lengths.any())
         text, self.text_starts, n_bytes = items.column("text")
@@ -141,10 +176,9 @@ class Documents:
             self.ids, self.starts, self.lengths, self.spellings = self.text, self.text_starts, n_bytes, _BYTES
         else:
             vocabulary = vocabulary_of(tokenizer)
-            pairs, self.starts, self.lengths = items.derived(f"ends 1 {vocabulary.key}", partial(_tokenise, vocabulary))
-            self.ids, self.ends = (pairs if len(pairs) else np.zeros((1, 2), np.int32)).T
-        if not len(self.ids):
-            self.ids = np.zeros(1, np.uint8)
+            self.ids, self.starts, self.lengths = items.derived(
+                f"ends 1 {vocabulary.key}", partial(_tokenise, vocabulary)
+            )
 
     def source(self, number: int) -> str:
         "The name of a document, found without decoding its text."
@@ -152,31 +186,19 @@ class Documents:
         name = values[starts[number] : starts[number] + lengths[number]].tobytes().decode("utf-8", "surrogatepass")
         return name or repr(self.items[number])
 
-    def _places(self, which: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        counts = np.minimum(counts, self.lengths[which] - offsets)
-        steps = np.arange(max(counts.max(), 1))
-        is_real = steps < counts[:, None]
-        return ((self.starts[which] + offsets)[:, None] + steps) * is_real, is_real
-
     def window(self, which: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> Window:
         "Up to `counts` tokens from `offsets` on, of the documents numbered `which`."
-        places, is_real = self._places(which, offsets, counts)
-        ids = np.where(is_real, self.ids[places].astype(np.int64), -1)
-        if self.ends is not None:
-            stored, origins = self.ends[places], self.text_starts[which, None]
-            before = self.ends[places[:, :1] - 1] * (offsets[:, None] > 0)
-            bounds = np.concatenate([before, stored], 1)
-            bounds = np.maximum(bounds, ~bounds) + origins
-            return Window(ids, is_real, (stored < 0) & is_real, bounds[:, :-1].copy(), bounds[:, 1:].copy(), self.text)
-        assert self.spellings is not None
-        data, bounds, is_drawn = self.spellings
-        if (is_bad := (is_real & ((ids < 0) | (ids >= len(is_drawn)))).any(1)).any():
-            source = self.source(which[is_bad.argmax()])
-            raise DataError(f"{source}: holds an id that is not among the tokenizer's {len(is_drawn):,}")
-        first, drawn = bounds[ids], is_drawn[ids] & is_real
-        data = data.view()
-        data.flags.writeable = False  # Like a store's text, so that one compiled function serves both
-        return Window(ids, drawn, (data.take(first, mode="clip") & 0xC0 == 0x80) & drawn, first, bounds[ids + 1], data)
+        counts, firsts = np.minimum(counts, self.lengths[which] - offsets), self.starts[which] + offsets
+        shape = len(which), max(counts.max(), 1)
+        data = self.text if self.spellings is None else self.spellings.data
+        (is_drawn, is_joined), (first, last) = np.zeros((2, *shape), bool), np.zeros((2, *shape), np.int64)
+        window = Window(np.full(shape, -1), is_drawn, is_joined, first, last, data)
+        if self.spellings is None:
+            _read_text(window, self.ids, firsts, counts, offsets, self.text_starts[which])
+        elif (row := _read_spelt(window, self.ids, firsts, counts, self.spellings)) >= 0:
+            size = len(self.spellings.is_drawn)
+            raise DataError(f"{self.source(which[row])}: holds an id that is not among the tokenizer's {size:,}")
+        return window
 
     def boundaries(self, which: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         "`ends`, each moved back to the start of a character if that is after `starts`."

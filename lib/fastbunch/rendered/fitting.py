@@ -149,7 +149,7 @@ class Fitter:
         self, window: Window, most: np.ndarray, masked: np.ndarray, styles: tuple[np.ndarray, np.ndarray]
     ) -> Fitted:
         (bs, n_tokens), renderer = window.ids.shape, self.renderer
-        n_bytes = int(((window.last - window.first) * window.is_drawn).sum(1).max())
+        n_bytes = int((window.last.sum(1) - window.first.sum(1)).max())
         codes = np.empty((bs, len(self.prefix) + n_tokens + n_bytes * max(len(self.newline), 1)), np.int32)
         places, rows, counts = np.empty((bs, n_tokens + 1), np.int64), np.arange(bs), most.copy()
         _compose(window, masked, self.settings.masking.merge, self.prefix, self.newline, codes, places)

@@ -13,9 +13,9 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-from .atlas import BLOCK, HEIGHT, LEFT, START, TOP, WIDTH
+from .atlas import BLOCK, HEIGHT, LEFT, START, TILE, TOP, WIDTH
 from .characters import NEWLINE, RTL_PARAGRAPH, SPACE, kernel
-from .pieces import ADVANCE, GLYPH, INSIDE, IS_MISSING, N_GLYPHS, OVER_LEFT, OVER_RIGHT, WORD, Texts
+from .pieces import ADVANCE, GLYPH, IS_MISSING, LETTER, N_GLYPHS, OVER_LEFT, OVER_RIGHT, WORD, Texts
 
 # %% ../../../nbs/api/rendered/06_lines.ipynb #5b188caa
 class Frame(NamedTuple):
@@ -42,6 +42,15 @@ def _advance(code: int, own: int, x: int) -> int:
 
 
 @kernel
+def _last_break(starts: np.ndarray, found: np.ndarray, cells: np.ndarray, first: int, last: int) -> int:
+    for kind in WORD, LETTER:
+        for i in range(last, first, -1):
+            if starts[i] == kind and cells[found[i], N_GLYPHS]:
+                return i
+    return first
+
+
+@kernel
 def wrap(lines: Lines, rows: np.ndarray, frame: Frame, cells: np.ndarray, traits: np.ndarray) -> None:
     "Fill in `lines` for `rows`."
     texts = lines.texts
@@ -50,17 +59,15 @@ def wrap(lines: Lines, rows: np.ndarray, frame: Frame, cells: np.ndarray, traits
         start, line, size = 0, 0, texts.sizes[row]
         while start < length and line < frame.counts[size]:
             room = frame.widths[size, line] - max(cells[found[start], OVER_LEFT], cells[found[start], OVER_RIGHT])
-            x, word, letter, following = 0, start, start, length
+            x, following = 0, length
             for i in range(max(start, 0), length):  # So that the compiler knows that `i` is not negative
-                kind, cell = traits[np.uint32(codes[i])], found[i]
-                if kind & NEWLINE:
-                    following = i + 1 + (codes[i] == 13 and i + 1 < length and codes[i + 1] == 10)
+                code, cell = codes[i], found[i]
+                if not 32 <= code < 127 and traits[code] & NEWLINE:
+                    following = i + 1 + (code == 13 and i + 1 < length and codes[i + 1] == 10)
                     break
-                begins = starts[i] * (cells[cell, N_GLYPHS] > 0)
-                letter, word = max(letter, i * (begins != INSIDE)), max(word, i * (begins == WORD))
-                x += _advance(codes[i], cells[cell, ADVANCE], x)
-                if x + max(cells[cell, OVER_LEFT], cells[cell, OVER_RIGHT]) > room and not kind & SPACE:
-                    following = word if word > start else letter
+                x += _advance(code, cells[cell, ADVANCE], x)
+                if x + max(cells[cell, OVER_LEFT], cells[cell, OVER_RIGHT]) > room and not traits[code] & SPACE:
+                    following = _last_break(starts, found, cells, start, i)
                     break
             end = following
             while end > start and traits[codes[end - 1]] & (SPACE | NEWLINE):
@@ -125,9 +132,25 @@ class Glyphs(NamedTuple):
     "A shaper's arrays."
 
     cells: np.ndarray
-    placed: np.ndarray
-    boxes: np.ndarray
+    placed: np.ndarray  # Each glyph's box in the atlas, moved to its place in the cell; `LEFT` counts 64ths
     pixels: np.ndarray
+
+
+@kernel
+def _arrange(
+    texts: Texts, row: int, start: int, end: int, cells: np.ndarray, order: np.ndarray, advances: np.ndarray
+) -> int:
+    "Fill `order` and `advances` for a line of mixed directions. Returns how far to the right its ink reaches."
+    found, x, reach = texts.cells[row, start:end], 0, 0
+    reorder(texts.levels[row, start:end], order)
+    for i in range(len(found)):
+        advances[i] = _advance(texts.codes[row, start + i], cells[found[i], ADVANCE], x)
+        x += advances[i]
+    x = 0
+    for k in range(len(found)):
+        x += advances[order[k]]
+        reach = max(reach, x + cells[found[order[k]], OVER_RIGHT])
+    return reach
 
 
 @kernel
@@ -138,50 +161,50 @@ def _draw(
     glyphs: Glyphs,
     paper: np.ndarray,
     shape: tuple[int, int, int],
-    scratch: np.ndarray,
+    scratch: tuple[np.ndarray, ...],
 ) -> tuple[int, int, int, int]:
     "Draw one row. Returns the bottom and the right of its ink, the pixels lost, and the characters without a glyph."
-    (cells, placed, boxes, pixels), texts, size = glyphs, lines.texts, lines.texts.sizes[row]
-    order, advances = scratch[0], scratch[1]
+    (cells, placed, pixels), (order, advances, targets, sources), texts = glyphs, scratch, lines.texts
     (height, width, stride), sheet, atlas = shape, np.intp(paper.ctypes.data), np.intp(pixels.ctypes.data)
+    size, is_mixed, n_waiting = texts.sizes[row], texts.has_rtl[row], np.uint32(0)
     bottom = right = lost = missing = 0
     for line in range(lines.counts[row]):
         start, end, baseline = lines.spans[row, line, 0], lines.spans[row, line, 1], frame.baselines[size, line]
-        found, codes, total = texts.cells[row, start:end], texts.codes[row, start:end], 0
-        reorder(texts.levels[row, start:end], order)
-        for i in range(len(found)):
-            advances[i] = _advance(codes[i], cells[found[i], ADVANCE], total)
-            total += np.int32(advances[i])
-        x = before = reach = 0
-        for k in range(len(found)):
-            before = max(before, cells[found[order[k]], OVER_LEFT] - x)
-            x += np.int32(advances[order[k]])
-            reach = max(reach, x + cells[found[order[k]], OVER_RIGHT])
-        x = (before + 63) & -64
+        found, codes, indent, x = texts.cells[row, start:end], texts.codes[row, start:end], 0, 0
+        reach = _arrange(texts, row, start, end, cells, order, advances) if is_mixed else 0
+        for k in range(min(len(found), 8)):  # Make room for ink to the left of the first letters
+            cell = found[order[k] if is_mixed else k]
+            indent, x = max(indent, (cells[cell, OVER_LEFT] - x + 63) & -64), x + cells[cell, ADVANCE]
         if end > start and texts.levels[row, start] >= RTL_PARAGRAPH and frame.counts[size] > 1:
-            x = max(x, (frame.widths[size, line] - reach) & -64)
+            indent = max(indent, (frame.widths[size, line] - reach) & -64)
+        x = indent
         for k in range(len(found)):
-            cell = found[order[k]]
+            i = order[k] if is_mixed else np.uint32(k)
+            cell = found[i]
+            first, pen = np.uint64(cells[cell, GLYPH]), x + 32
+            x += advances[i] if is_mixed else _advance(codes[i], cells[cell, ADVANCE], x - indent)
             missing += cells[cell, IS_MISSING]
-            for part in range(cells[cell, N_GLYPHS]):
-                glyph = np.uint32(cells[cell, GLYPH] + part)
-                n = np.uint32(placed[glyph, 0])
-                left, top = (
-                    ((x + placed[glyph, 1] + 32) >> 6) + boxes[n, LEFT],
-                    baseline - placed[glyph, 2] - boxes[n, TOP],
-                )
-                n_columns, n_rows = boxes[n, WIDTH], boxes[n, HEIGHT]
+            for n in range(first, first + np.uint64(cells[cell, N_GLYPHS])):
+                left, top = (pen + placed[n, LEFT]) >> 6, baseline - placed[n, TOP]
+                n_columns, n_rows, source = placed[n, WIDTH], placed[n, HEIGHT], atlas + placed[n, START]
                 bottom, right = max(bottom, top + n_rows), max(right, left + n_columns)
-                if left < 0 or top < 0 or left + n_columns > width or top + n_rows > height:
-                    lost += _stamp_clipped(paper, shape, pixels, boxes[n], left, top)
-                    continue
-                pitch, column = (n_columns + BLOCK - 1) & -BLOCK, 0
-                while column < pitch:
-                    to, source = sheet + top * stride + left + column, atlas + boxes[n, START] + column
+                if left | top | (width - left - n_columns) | (height - top - n_rows) < 0:
+                    lost += _stamp_clipped(paper, shape, pixels, placed[n], left, top)
+                elif n_columns <= BLOCK and n_rows <= TILE and n_waiting < len(targets):
+                    targets[n_waiting], sources[n_waiting] = sheet + top * stride + left, source
+                    n_waiting = np.uint32(n_waiting + (n_rows > 0))
+                else:
+                    pitch = (n_columns + BLOCK - 1) & -BLOCK
                     for y in range(n_rows):
-                        _darken(to + y * stride, source + y * pitch)
-                    column += BLOCK
-            x += np.int32(advances[order[k]])
+                        for column in range(0, pitch, BLOCK):
+                            _darken(sheet + (top + y) * stride + left + column, source + y * pitch + column)
+    # A tile overlaps its neighbours, and reading pixels that were just written stalls. So every eighth is drawn in turn.
+    for k in range((n_waiting + 63) & -64):
+        n = np.uint64(k & -64 | (k & 7) << 3 | k >> 3 & 7)
+        if n < n_waiting:
+            to, source = targets[n], sources[n]
+            for y in range(TILE):
+                _darken(to + y * stride, source + y * BLOCK)
     return bottom, right, lost, missing
 
 # %% ../../../nbs/api/rendered/06_lines.ipynb #2652a284
@@ -200,9 +223,9 @@ def _lift(_: Any, paper: Any, patch: Any) -> Any:
     return types.boolean(types.intp, types.intp), write
 
 
-@kernel
+@njit(cache=True)
 def _move(paper: np.ndarray, stride: int, patches: np.ndarray, inked: np.ndarray, n_rows: int, n_columns: int) -> None:
-    "Move the top left patches of `paper` to `patches`."
+    "Move `paper` to `patches`. Only the top left `n_rows` and `n_columns` of them can have ink."
     (_, across, height, width), sheet, first = patches.shape, np.intp(paper.ctypes.data), np.intp(patches.ctypes.data)
     for row in range(n_rows):
         for column in range(n_columns):
@@ -219,17 +242,23 @@ def _move(paper: np.ndarray, stride: int, patches: np.ndarray, inked: np.ndarray
                     has_ink |= paper[corner + y * stride + x] != 255
                     patches[row, column, y, x], paper[corner + y * stride + x] = paper[corner + y * stride + x], 255
             inked[row, column] = has_ink
+    flat = patches.reshape(-1)
+    for row in range(len(patches)):
+        blank = flat[(row * across + n_columns * (row < n_rows)) * height * width : (row + 1) * across * height * width]
+        for i in range(len(blank)):
+            blank[i] = 255
 
 
 @njit(cache=True)
 def paint(
     lines: Lines, frame: Frame, glyphs: Glyphs, patches: np.ndarray, inked: np.ndarray, faults: np.ndarray
 ) -> None:
-    "Fill the `patches` that are `inked`, and count each row's lost pixels and missing glyphs in `faults`."
+    "Fill `patches` and `inked`, and count each row's lost pixels and missing glyphs in `faults`."
     _, n_rows, n_columns, height, width = patches.shape
     shape = n_rows * height, n_columns * width, (n_columns * width + BLOCK + 63) & -64 | 64
-    paper = np.full(shape[0] * shape[2], 255, np.uint8)
-    scratch = np.empty((2, lines.texts.codes.shape[1]), np.uint32)
+    paper = np.full((shape[0] + TILE) * shape[2], 255, np.uint8)
+    most = lines.texts.codes.shape[1]
+    scratch = np.empty(most, np.uint32), np.empty(most, np.int32), np.empty(most, np.intp), np.empty(most, np.intp)
     for row in range(len(patches)):
         bottom, right, faults[row, 0], faults[row, 1] = _draw(lines, row, frame, glyphs, paper, shape, scratch)
         rows, columns = min(-(-bottom // height), n_rows), min(-(-right // width), n_columns)

@@ -37,7 +37,7 @@ INSIDE, LETTER, WORD = range(3)  # What starts at a character
 
 
 class Texts(NamedTuple):
-    "The texts of a batch, a row for each. The last three arrays are worked out for each character."
+    "The texts of a batch, a row for each. `levels`, `starts` and `cells` are worked out for each character."
 
     codes: np.ndarray
     lengths: np.ndarray
@@ -46,6 +46,8 @@ class Texts(NamedTuple):
     levels: np.ndarray
     starts: np.ndarray  # `INSIDE`, `LETTER` or `WORD`
     cells: np.ndarray
+    n_shaped: np.ndarray  # How many characters of each row have been through this before, at the same levels
+    has_rtl: np.ndarray  # Whether each row needs the bidirectional algorithm
 
 # %% ../../../nbs/api/rendered/04_pieces.ipynb #ae1e2682
 class Tables(NamedTuple):
@@ -170,7 +172,7 @@ def _find_word(texts: Texts, row: int, start: int, tables: Tables) -> tuple[int,
     return i, before
 
 
-RECENT_BITS = 16
+RECENT_BITS = 14
 
 
 @kernel
@@ -179,7 +181,11 @@ def find_cells(texts: Texts, rows: np.ndarray, tables: Tables) -> None:
     traits, recent, one = tables.traits, tables.recent, np.uint64(1)
     for row in rows:
         codes, levels, starts, found = texts.codes[row], texts.levels[row], texts.starts[row], texts.cells[row]
-        i, length, before = np.uint64(0), np.uint64(texts.lengths[row]), NEWLINE
+        first = max(min(texts.n_shaped[row], texts.lengths[row]) - 1, 0)
+        while first and codes[first] != 32:  # A text that was shortened has changed only after its last space
+            first -= 1
+        i, length, before = np.uint64(first), np.uint64(texts.lengths[row]), NEWLINE
+        texts.n_shaped[row] = texts.lengths[row]
         style = (texts.sizes[row] << 6 | texts.fonts[row]) << 42
         while i < length:
             code, following = np.uint32(codes[i]), np.uint32(codes[i + one] if i + one < length else 0)

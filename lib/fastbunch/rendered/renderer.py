@@ -52,7 +52,7 @@ def as_images(patches: Any) -> Any:
 class Painted(NamedTuple):
     "A batch of drawings."
 
-    patches: np.ndarray  # Only those that are inked have been written to
+    patches: np.ndarray
     inked: np.ndarray
     faults: np.ndarray  # For each row, the pixels of ink that were cut off and the letters without a glyph
 
@@ -104,7 +104,7 @@ class Renderer:
         painted = Painted(
             np.empty((bs, *self.grid), np.uint8), np.zeros((bs, *self.grid[:2]), bool), np.zeros((bs, 2), np.int64)
         )
-        paint(lines, self.frame, Glyphs(shaper.cells, shaper.glyphs, shaper.atlas.boxes, shaper.atlas.pixels), *painted)
+        paint(lines, self.frame, Glyphs(shaper.cells, shaper.glyphs, shaper.atlas.pixels), *painted)
         return painted
 
     def reason(self, lines: Lines, painted: Painted, row: int, fault: int) -> str:
@@ -130,7 +130,6 @@ class Renderer:
                 break
             look *= 4
         painted = self.paint(lines)
-        painted.patches[~painted.inked] = 255
         reasons = [self.reason(lines, painted, 0, fault) for fault in painted.faults[0].nonzero()[0]]
         return as_images(painted.patches)[0], text[: lines.consumed[0]], reasons
 

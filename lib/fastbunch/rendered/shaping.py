@@ -12,7 +12,7 @@ from operator import attrgetter
 import numpy as np
 import uharfbuzz as hb
 
-from .atlas import LEFT, WIDTH, Atlas, Face, with_room
+from .atlas import LEFT, TOP, WIDTH, Atlas, Face, with_room
 from .characters import MASK, MASK_TEXT, NEWLINE, RTL, SPACE, UNSEEN, bidi_levels, kernel, traits_of
 from .fonts import Font
 from fastbunch.rendered.pieces import (
@@ -42,7 +42,9 @@ def _fill(
         if i == 0 or shaped[1, i] != shaped[1, i - 1]:
             cell[GLYPH], cell[N_GLYPHS], cell[ADVANCE], cell[OVER_RIGHT] = first + i, 0, 0, 0
         x = cell[ADVANCE] + shaped[3, i]
-        glyphs[first + i, 0], glyphs[first + i, 1], glyphs[first + i, 2] = numbers[i], x, (shaped[4, i] + 32) >> 6
+        for column in range(len(box)):
+            glyphs[first + i, column] = box[column]
+        glyphs[first + i, LEFT], glyphs[first + i, TOP] = x + 64 * box[LEFT], ((shaped[4, i] + 32) >> 6) + box[TOP]
         if box[WIDTH]:
             cell[OVER_LEFT] = max(cell[OVER_LEFT], -64 * (((x + 32) >> 6) + box[LEFT]))
             cell[OVER_RIGHT] = max(cell[OVER_RIGHT], shaped[3, i] + 32 + 64 * (box[LEFT] + box[WIDTH]))
@@ -90,7 +92,7 @@ class Shaper:
 
     def forget_words(self) -> None:
         "Empty the cells. The atlas stays."
-        self.buckets, self.glyphs = np.zeros(1 << 18, np.int32), np.empty((0, 3), np.int32)
+        self.buckets, self.glyphs = np.zeros(1 << 18, np.int32), np.empty((0, 5), np.int32)
         self.cells, self.keys = np.empty((0, 9), np.int32), np.empty(0, np.int64)
         self.recent = np.zeros((1 << RECENT_BITS, 2), np.int64)
         self.n_cells = self.n_glyphs = 0
@@ -98,7 +100,7 @@ class Shaper:
     @property
     def n_bytes(self) -> int:
         "The memory that words and glyphs take."
-        return 44 * self.n_cells + 12 * self.n_glyphs + self.atlas.n_pixels
+        return 44 * self.n_cells + 20 * self.n_glyphs + self.atlas.n_pixels
 
     def begin(self, codes: np.ndarray, lengths: np.ndarray, fonts: np.ndarray, sizes: np.ndarray) -> Texts:
         "A new batch, which makes the cells of earlier ones invalid."
@@ -107,15 +109,19 @@ class Shaper:
             self.atlas = Atlas()
             for face in self.faces.values():
                 face.numbers[:] = -1
-        for row in np.flatnonzero(survey(codes, lengths, self.traits)[1] == 0):
+        some, every = survey(codes, lengths, self.traits)
+        for row in np.flatnonzero(every == 0):
             used = codes[row, : lengths[row]]
             for code in set(used[self.traits[used] == 0].tolist()):
                 bits = traits_of(code)
                 needed = ord("<") if code == MASK else ord(" ") if bits & (SPACE | NEWLINE) else code
                 has = (bool(self.faces[n, 0].shaping.get_nominal_glyph(needed)) << n for n in range(len(self.fonts)))
                 self.coverage[code], self.traits[code] = -1 if bits & UNSEEN else sum(has), bits
-        blank = np.zeros(codes.shape, np.uint8)
-        return Texts(codes, lengths, fonts, sizes, blank, blank.copy(), np.empty(codes.shape, np.uint32))
+            some[row] = np.bitwise_or.reduce(self.traits[used])
+        levels, starts = np.zeros((2, *codes.shape), np.uint8)
+        return Texts(
+            codes, lengths, fonts, sizes, levels, starts, np.empty(codes.shape, np.uint32), 0 * lengths, some & RTL != 0
+        )
 
     def _shape(self, key: int, places: np.ndarray) -> None:
         which = key >> 1 & 63, key >> 7 & 0xFFFF
@@ -141,9 +147,10 @@ class Shaper:
 
     def shape(self, texts: Texts, rows: np.ndarray) -> None:
         "Work out the levels, starts and cells of `rows`."
-        texts.levels[rows] = 0
-        for row in rows[survey(texts.codes, texts.lengths, self.traits)[0][rows] & RTL != 0]:
-            texts.levels[row, : texts.lengths[row]] = bidi_levels(texts.codes[row, : texts.lengths[row]], self.traits)
+        for row in rows[texts.has_rtl[rows]]:
+            levels = bidi_levels(texts.codes[row, : texts.lengths[row]], self.traits)
+            changed = (levels != texts.levels[row, : len(levels)]).nonzero()[0]
+            texts.n_shaped[row], texts.levels[row, : len(levels)] = changed.min(initial=texts.n_shaped[row]), levels
         most = self.n_cells + 3 * int(texts.lengths[rows].sum())
         self.cells, self.keys = with_room(self.cells, most), with_room(self.keys, most)
         arrays = self.buckets, self.cells, self.keys, self.recent, np.array([self.n_cells])
