@@ -20,7 +20,7 @@ from .block import RenderedTextDataBunch
 from .characters import NEWLINE, SPACE, UNSEEN, traits_of
 from .fonts import font_chain
 from .learner import TITLES, ModelName, Reconstruction, RenderedLearner, rendered_learner
-from .settings import Mode, Preset, make_settings
+from .settings import make_settings
 from ..text import commands as text_commands
 from ..text.formats import SUFFIXES
 from ..text.readers import TextItemList
@@ -59,8 +59,8 @@ def train(
     seed: int = 0,  # for the split, the batches and the weights
     device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
     valid_pct: float = 0.1,  # share of the documents that is held out
-    preset: Preset | str | None = None,  # ptp or screenshot-llama: published settings for the flags that are left out
-    mode: Mode | str | None = None,  # masked (the default), causal or text
+    preset: str | None = None,  # ptp or screenshot-llama: published settings for the flags that are left out
+    mode: str | None = None,  # masked (the default), causal or text
     width: int | None = None,  # of a screenshot, in pixels; 128 without a preset
     height: int | None = None,  # of a screenshot, in pixels; 16 by default
     font_size: float | None = None,  # in pixels; 12 without a preset

@@ -198,7 +198,7 @@ def _draw(
                     for y in range(n_rows):
                         for column in range(0, pitch, BLOCK):
                             _darken(sheet + (top + y) * stride + left + column, source + y * pitch + column)
-    # A tile overlaps its neighbours, and reading pixels that were just written stalls. So every eighth is drawn in turn.
+    # A tile overlaps its neighbours, and reading pixels that were just written stalls. So they take turns.
     for k in range((n_waiting + 63) & -64):
         n = np.uint64(k & -64 | (k & 7) << 3 | k >> 3 & 7)
         if n < n_waiting:

@@ -137,7 +137,8 @@ class ScreenshotLoss(TokenLoss):
         return text + (errors * scored).sum(over) / scored.sum(over).clamp(min=1)
 
     def activation(self, outputs: Any) -> Tensor:
-        return logits_of(outputs).softmax(-1)
+        rows = logits_of(outputs)  # A stock `Learner` gathers rows of unequal length into a list
+        return (rows if isinstance(rows, Tensor) else nn.utils.rnn.pad_sequence(list(rows), True)).softmax(-1)
 
     def decodes(self, outputs: Any) -> Tensor:
         return logits_of(outputs).argmax(-1)

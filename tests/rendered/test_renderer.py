@@ -1,0 +1,213 @@
+import json
+import pickle
+import string
+
+import numpy as np
+import pytest
+from bidi import get_display
+from fontTools.colorLib.builder import buildCOLR, buildCPAL
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from fontTools.ttLib import newTable
+from fontTools.ttLib.tables._k_e_r_n import KernTable_format_0
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastbunch import DataError, DataWarning
+from fastbunch.rendered import render_text
+from fastbunch.rendered.characters import MASK, bidi_levels, traits_of
+from fastbunch.rendered.fonts import font_chain, load_font
+from fastbunch.rendered.lines import reorder
+from fastbunch.rendered.renderer import Renderer
+from helpers import quietly
+from rendered.making import by_pillow, cropped, installed
+from text.making import documents
+
+DEJAVU = load_font("DejaVu Sans")
+
+
+def line(text, size=16, **options):
+    return cropped(render_text(text, width=1600, height=48, line_height=48, font_size=size, **options).image)
+
+
+def boxes(path, characters, *, colour=False, kerning=0):
+    """A synthetic font in which each character is a box, 0.5 em wide on an advance of 1."""
+    pen, builder = TTGlyphPen(None), FontBuilder(1000, isTTF=True)
+    pen.moveTo((0, 0)), pen.lineTo((0, 500)), pen.lineTo((500, 500)), pen.lineTo((500, 0)), pen.closePath()
+    glyphs = {".notdef": TTGlyphPen(None).glyph(), **dict.fromkeys(["box", "layer"], pen.glyph())}
+    builder.setupGlyphOrder(list(glyphs))
+    builder.setupCharacterMap(dict.fromkeys(map(ord, characters), "box"))
+    builder.setupGlyf(glyphs)
+    builder.setupHorizontalMetrics(dict.fromkeys(glyphs, (1000, 0)))
+    builder.setupHorizontalHeader(ascent=800, descent=-200)
+    builder.setupNameTable({"familyName": "Boxes", "styleName": "Regular"})
+    if colour:
+        builder.font["COLR"], builder.font["CPAL"] = buildCOLR({"box": [("layer", 0)]}), buildCPAL([[(1, 0, 0, 1)]])
+    if kerning:
+        builder.font["kern"], pairs = newTable("kern"), KernTable_format_0()
+        pairs.coverage, pairs.kernTable = 1, {("box", "box"): kerning}
+        builder.font["kern"].version, builder.font["kern"].kernTables = 0, [pairs]
+    builder.save(path)
+    return path
+
+
+@pytest.mark.parametrize("size", [12, 1000 / 72, 23])
+@pytest.mark.parametrize(
+    "text", ["AVATAR office To. Way, “fjord”", "snake_case Élan ÿ", string.punctuation + string.digits]
+)
+def test_english_is_what_pillow_draws(text, size):
+    assert np.array_equal(line(text, size), by_pillow(text, DEJAVU, size))
+
+
+@pytest.mark.parametrize("text", ["السلام عليكم", "a (שלום 12) b", "שלום (world) 3.5%", "e\u0323\u0302 ø\u0301"])
+def test_shaping_and_direction_are_what_pillow_draws(text):
+    assert np.array_equal(line(text), by_pillow(text, DEJAVU, 16, ligatures=True))
+
+
+FONTS = dict.fromkeys(["eng", "vie", "rus", "ell_monotonic"], "Noto Sans") | {
+    "arb": "Noto Sans Arabic",
+    "heb": "Noto Sans Hebrew",
+    "hin": "Noto Sans Devanagari",
+    "tam": "Noto Sans Tamil",
+    "tha": "Noto Sans Thai",
+    "amh": "Noto Sans Ethiopic",
+    **dict.fromkeys(["cmn_hans", "jpn", "kor"], "WenQuanYi Micro Hei"),
+}
+
+
+@pytest.mark.parametrize("language", FONTS)
+def test_the_declaration_in_every_language(reference_data, language):
+    font = installed(FONTS[language])
+    text = json.loads((reference_data / "rendered" / "udhr.json").read_text("utf-8"))[language]["text"]
+    assert render_text(text, width=1024, height=8000, line_height=28, font_size=14, font=font).text == text
+    shaper = Renderer([font], [16], (1, 1, 16, 16)).shaper
+    has = shaper.faces[0, 0].shaping.get_nominal_glyph  # Pillow has no fallback
+    words = ["".join(char for char in word[:24] if has(ord(char))) for word in text.split()[:150]]
+    pairs = [
+        (line(word, font=font), by_pillow(word, font, 16, FONTS[language] != "Noto Sans")) for word in words if word
+    ]
+    assert np.mean([np.array_equal(*pair) for pair in pairs]) >= 0.95
+    assert all(abs(ours.shape[1] - theirs.shape[1]) <= 1 for ours, theirs in pairs)
+
+
+@given(st.text("abאבاب12٣ .,-+%!()[]\u0301\u2067\u2069\u202e\u202c", min_size=1, max_size=24))
+def test_shortening_the_text_does_not_change_its_order(text):
+    text = f"{text}."  # The library moves spaces at the end of a line, which are not drawn
+    codes, traits, order = np.array([*map(ord, text)], np.int32), np.zeros(MASK + 1, np.int64), np.arange(len(text))
+    traits[codes] = [traits_of(code) for code in codes.tolist()]
+    reorder(bidi_levels(codes, traits), order)
+    unmirrored = str.maketrans(")]", "([", "\u202e\u202c")
+    assert "".join(text[i] for i in order).translate(unmirrored) == get_display(text).translate(unmirrored)
+
+
+def test_lines_break_before_words_and_at_every_kind_of_newline():
+    expected = render_text("one two\nthree\nfour", width=64, height=48).image
+    for text in "one two three\r\nfour", "one two   three\rfour", "one two\u200bthree\u2028four":
+        assert render_text(text, width=64, height=48) == (expected, text)
+    assert render_text("one two three", width=64, height=16).text == "one two "
+
+
+def test_a_word_that_is_cut_is_reported_to_the_letter():
+    image, drawn = render_text("m" * 50, width=64, height=32)
+    assert drawn == "m" * 10 and image == render_text("mmmmm\nmmmmm", width=64, height=32).image
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [("猫猫猫猫猫", "猫猫猫"), ("猫猫猫。猫", "猫猫"), ("猫猫「猫", "猫猫"), ("กกเกก", "กก"), ("กกกาก", "กก")],
+)
+def test_breaks_inside_scripts_without_spaces(tmp_path, text, first):
+    font = boxes(tmp_path / "boxes.ttf", "猫。「กเา")
+    assert render_text(text, width=36, height=16, font=font).text == first
+
+
+def test_tabs_line_up():
+    first, second = (np.asarray(render_text(text, width=64, height=16).image) for text in ("i\tx", "ii\tx"))
+    assert np.array_equal(first[:, 12:], second[:, 12:]) and first[:, 12:].min() < 128
+
+
+def test_a_right_to_left_page_starts_at_the_right_and_a_strip_at_the_left():
+    page, strip = (np.asarray(render_text("שלום", width=128, height=height).image) for height in (32, 16))
+    assert page[:, :64].min() == strip[:, 64:].min() == 255 and np.array_equal(cropped(page), cropped(strip))
+
+
+def test_the_underscore_is_low_and_accented_capitals_do_not_sink():
+    def rows(char):
+        return np.flatnonzero(np.asarray(render_text(char, width=16, height=16).image).min(1) < 255)
+
+    assert rows("_").min() > rows("E").max() == rows("É").max()
+
+
+def test_ink_left_of_the_first_letter_is_kept():
+    assert np.array_equal(line("jJ", 32), by_pillow("jJ", DEJAVU, 32))
+
+
+def test_fallback_and_missing_glyphs(tmp_path):
+    with pytest.warns(DataWarning, match=r"no font has a glyph for '猫' \(U\+732B\)"):
+        render_text("a 猫")
+    font = boxes(tmp_path / "boxes.TTF", "猫")
+    assert (
+        np.array_equal(line("a", font=font), line("a"))
+        and line("猫", font=["DejaVu Serif", font]).tolist() == [[0] * 8] * 8
+    )
+
+
+def test_clipped_ink_is_reported():
+    with pytest.raises(DataError, match="ink were clipped"):
+        render_text("Ấ", height=16, font_size=16, errors="raise")
+
+
+def test_kerning_from_an_old_table(tmp_path):
+    assert line("aaa", font=boxes(tmp_path / "old.ttf", "a", kerning=-250)).shape == (8, 12 + 12 + 8)
+
+
+def test_layered_emoji_are_grey_and_text_avoids_their_font(tmp_path):
+    font = boxes(tmp_path / "colour.ttf", "😀1", colour=True)
+    assert line("😀", font=font).tolist() == [[76] * 8] * 8 and np.array_equal(line("1", font=font), line("1"))
+
+
+@pytest.mark.parametrize("emoji", ["😀", "👩\u200d👩\u200d👧", "🇫🇷", "👍🏽", "1\ufe0f\u20e3"])
+def test_an_emoji_sequence_is_one_picture(emoji):
+    pixels = line(emoji, font=installed("Noto Color Emoji"))
+    assert 14 <= pixels.shape[1] <= 21 and len(np.unique(pixels)) > 20
+
+
+def test_sizes_that_draw_nothing_are_refused():
+    with pytest.raises(ValueError, match="does not fit a height of 16"):
+        render_text("a", height=16, font_size=1400 / 72)
+    with pytest.raises(ValueError, match="no room for 'm'"):
+        render_text("m", width=4)
+
+
+def test_a_huge_text_is_cut_and_an_empty_one_is_white():
+    assert render_text("word " * 250_000, width=128, height=16).text == "word " * 3
+    assert render_text("\u200b" * 5000 + "a", width=32, height=16).text.endswith("a")
+    assert render_text("").image.getextrema() == (255, 255)
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", b"not a font", DEJAVU.data[:2000]], ids=["missing", "empty", "text", "cut"]
+)
+def test_a_bad_font_raises_and_is_named(tmp_path, content):
+    if content is not None:
+        (tmp_path / "bad.ttf").write_bytes(content)
+    with pytest.raises(DataError, match="bad.ttf"):
+        render_text("a", font=tmp_path / "bad.ttf")
+
+
+def test_memory_is_bounded_and_forgetting_changes_nothing():
+    small, large = (Renderer(font_chain(None), [12], (1, 1, 32, 512)) for _ in range(2))
+    small.shaper.max_bytes = 5000
+    for number, text in enumerate(documents(60)):
+        text = f"{text[:30]} שלום{chr(0x5D0 + number % 27) * (1 + number // 27)} سلام"
+        assert np.array_equal(small.draw(text)[0], large.draw(text)[0])
+        assert small.shaper.n_bytes < 15_000
+    assert large.shaper.n_bytes > 15_000 and "shaper" not in vars(pickle.loads(pickle.dumps(large)))
+
+
+@given(st.text(max_size=60), st.integers(40, 150), st.integers(16, 60))
+def test_any_text_gives_the_image_of_what_is_said_to_be_drawn(text, width, height):
+    with quietly():
+        image, drawn = render_text("a" + text, width=width, height=height)
+        assert ("a" + text).startswith(drawn) and image.size == (width, height)
+        assert drawn == "a" + text or render_text(drawn, width=width, height=height).text == drawn
