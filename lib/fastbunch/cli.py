@@ -21,7 +21,7 @@ from .core.limits import Limits
 from .core.report import DataError, DataWarning, naming
 
 # %% ../../nbs/api/01_cli.ipynb #68935413
-PIPELINES = ("music", "strokes", "text", "qa", "detection")
+PIPELINES = ("music", "strokes", "text", "qa", "rendered", "detection")
 
 
 def _commands(pipeline: str) -> ModuleType:
