@@ -159,7 +159,7 @@ def trial(items: DetectionItemList, seed: int, device: str, *, callbacks: bool, 
     with one_core():
         started = time.process_time()
         dls = DetectionDataBunch.from_source(items, **options)
-        learn = detection_learner(dls, cbs=deim_schedule() if callbacks else None)
+        learn = detection_learner(dls, cbs=deim_schedule("short") if callbacks else None)
         with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(EPOCHS)
             seconds = time.process_time() - started

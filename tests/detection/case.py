@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from contract.case import Case
-from detection.making import painted, write, write_voc
+from detection.making import WRITERS, painted, write, write_voc
 from fastbunch.detection import (
     CenterNet,
     DetectionBlock,
@@ -19,12 +19,20 @@ class DetectionCase(Case):
     read, list_type = staticmethod(read_detection), DetectionItemList
     block_type, bunch_type = DetectionBlock, DetectionDataBunch
     block_options = {"size": (32, 48)}
+    files_are_items = False
 
     def write(self, folder, n_items):
         write_voc(folder, [painted(seed) for seed in range(n_items)])
 
     def write_bad(self, folder):
         return write(folder / "page.xml", "<html>404</html>")
+
+    def formats(self, folder):
+        folders = [writer(folder / name, [painted(1), painted(2)]) for name, writer in WRITERS.items()]
+        for path in folder.rglob("*"):
+            if path.suffix in (".json", ".xml", ".yaml", ".csv"):
+                path.write_text(path.read_text(encoding="utf-8").replace("green", "grün"), encoding="utf-8")
+        return folders
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from detection.making import WRITERS, painted, with_extras
-from fastbunch import DataError
+from fastbunch import DataError, Limits
 from fastbunch.detection import DetectionDataBunch, read_detection
 from helpers import quietly
 
@@ -51,7 +51,7 @@ def mutated(data, rng):
 def check(source):
     try:
         with quietly():
-            items = read_detection(source, n_workers=0, max_pixels=10**6)
+            items = read_detection(source, n_workers=0, limits=Limits(max_pixels=10**6))
     except DataError:
         return
     json.dumps(items.report.to_dict())

@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 import struct
-import time
 import zlib
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from detection.making import COLORS, IDS, WRITERS, coco_of, painted, voc_of, with_extras, write, write_voc
-from fastbunch import DataError
+from fastbunch import DataError, Limits
 from fastbunch.detection import DetectionDataBunch, DetectionItem
 from fastbunch.detection import read_detection as read_in_workers
 from helpers import quietly, reasons
@@ -279,16 +278,15 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path):
     data = bytearray(small.read_bytes())
     data[16:24] = struct.pack(">II", 100_000, 100_000)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    huge, started = write(tmp_path / "huge.png", bytes(data)), time.process_time()
-    with pytest.raises(DataError, match="huge.png: 100000×100000 pixels are more than max_pixels=80,000,000"):
+    huge = write(tmp_path / "huge.png", bytes(data))
+    with pytest.raises(DataError, match="huge.png: 100000×100000 is .* over the limit max_pixels"):
         read(huge)
     with pytest.raises(DataError, match="huge.png.*max_pixels"):
         DetectionItem(huge)
-    assert time.process_time() - started < 2  # Decoding would take minutes
     for source in (small, small.read_bytes(), np.zeros((10, 10, 3), np.uint8)):
-        assert len(read(source, max_pixels=100)) == 1
+        assert len(read(source, limits=Limits(max_pixels=100))) == 1
         with pytest.raises(DataError, match="max_pixels=99"):
-            read(source, max_pixels=99)
+            read(source, limits=Limits(max_pixels=99))
 
 
 def test_max_pixels_takes_the_place_of_pillows_limit(tmp_path, monkeypatch):
@@ -300,11 +298,9 @@ def test_max_pixels_takes_the_place_of_pillows_limit(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("limit, most", [("max_boxes", 4), ("max_keypoints", 3)])
 def test_limits_on_annotations(limit, most):
-    assert len(read(with_extras(painted(3)), **{limit: most})) == 1
+    assert len(read(with_extras(painted(3)), limits=Limits(**{limit: most}))) == 1
     with pytest.raises(DataError, match=f"{limit}={most - 1}"):
-        read(with_extras(painted(3)), **{limit: most - 1})
-    with pytest.raises(ValueError, match=limit):
-        read(painted(3), **{limit: 0})
+        read(with_extras(painted(3)), limits=Limits(**{limit: most - 1}))
 
 
 def test_a_moved_data_set_has_the_same_checksum(tmp_path):

@@ -71,7 +71,7 @@ FONTS = dict.fromkeys(["eng", "vie", "rus", "ell_monotonic"], "Noto Sans") | {
     "tam": "Noto Sans Tamil",
     "tha": "Noto Sans Thai",
     "amh": "Noto Sans Ethiopic",
-    **dict.fromkeys(["cmn_hans", "jpn", "kor"], "WenQuanYi Micro Hei"),
+    **dict.fromkeys(["cmn_hans", "jpn", "kor"], "Noto Sans CJK SC"),
 }
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from ..core.commands import Run, save_preview, spread, unused_path
+from ..core.limits import Limits
 from ..core.report import Errors
 from .block import DetectionDataBunch
 from .demo import demo_items
-from .images import MAX_PIXELS
 from .learner import DetectionLearner, detection_learner
 from .lists import DetectionItemList
 from .loader import THRESHOLD
@@ -29,19 +29,15 @@ from .schedule import deim_schedule
 # %% ../../../nbs/api/detection/25_commands.ipynb #0c4177d7
 def read(
     sources: list[str],
+    limits: Limits,
     *,
     images: str | None = None,  # the folder of the images, if they are not in the annotations' data set
-    max_pixels: int = MAX_PIXELS,  # skip larger images
-    max_boxes: int = 10_000,  # skip images with more boxes
-    max_keypoints: int = 1_000,  # skip images with more keypoints on an object
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
 ) -> DetectionItemList:
     "The annotated images in `sources`, or the built-in synthetic scenes of digits."
     if not sources:
         return demo_items()
-    return read_detection(
-        sources, images=images, max_pixels=max_pixels, max_boxes=max_boxes, max_keypoints=max_keypoints, errors=errors
-    )
+    return read_detection(sources, images=images, errors=errors, limits=limits)
 
 
 def describe(items: DetectionItemList) -> dict[str, Any]:
@@ -90,7 +86,7 @@ def train(
     flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
     shape = shape or _usual_size(items, 640 if model else 256)
     dls = DetectionDataBunch.from_source(items, bs=bs, **run.data_options, size=shape, fit=fit, flip=flips)
-    learn = detection_learner(dls, model, cbs=deim_schedule() if schedule else None)
+    learn = detection_learner(dls, model, cbs=deim_schedule("l" if model else "short") if schedule else None)
     written = run.fit(learn, epochs, f"images at {shape[1]}×{shape[0]}")
     shown = (dls.valid_ds if len(dls.valid_ds) else dls.train_ds).items[:6]
     return [*written, save_preview(learn.detect(shown), run.out / "sample.png", ncols=3, figsize=(12, 7))]

@@ -22,10 +22,10 @@ from ..core.items import Item
 from ..core.reading import Source
 from ..core.report import DataError, naming
 from fastbunch.detection.images import (
-    MAX_PIXELS,
     Picture,
     Size,
     as_pixels,
+    check_pixels,
     load_pixels,
     open_image,
     orientation_of,
@@ -90,7 +90,8 @@ class DetectionItem(Item):
             size = self.picture.shape[1], self.picture.shape[0]
         elif size is None:
             with naming(self.source or "<image>"):
-                opened = open_image(self.picture, MAX_PIXELS)
+                opened = open_image(self.picture)
+                check_pixels(opened.size)
                 size = turned_size(opened.size, orientation_of(opened))
         self.size: Size = int(size[0]), int(size[1])
         self.names = [str(name) for name in names]

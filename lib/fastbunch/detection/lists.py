@@ -124,7 +124,7 @@ class DetectionItemList(ItemList[DetectionItem]):
         chunks = (pack([whole(row) for row in self._rows[start : start + 16]]) for start in range(0, len(self), 16))
         write_store(path, chunks, lambda: {**self._store.meta, "kind": self.kind})
 
-    def _item(self, record: Record) -> DetectionItem:
+    def to_item(self, record: Record) -> DetectionItem:
         size, names = record["size"][0].tolist(), [self.classes[label] for label in record["labels"].tolist()]
         item = DetectionItem(
             picture_of(record, size),

@@ -12,7 +12,7 @@ import numpy as np
 from faster_coco_eval import mask as coco_mask
 
 from ..core.report import DataError
-from .images import Size, check_pixels, load_pixels
+from .images import Size, load_pixels
 
 # %% ../../../nbs/api/detection/02_masks.ipynb #b8b7f81f
 Outline = list[list[float]] | dict[str, Any] | None
@@ -32,7 +32,7 @@ def _runs(text: str) -> list[int]:
     return [-1] if shift else runs
 
 
-def as_outline(mask: Any, max_pixels: int | None = None) -> Outline:
+def as_outline(mask: Any) -> Outline:
     "A 2-D array, or a COCO `segmentation`, as a sound outline."
     if hasattr(mask, "shape") and len(mask.shape) == 2:
         mask = coco_mask.encode(np.asfortranarray(np.asarray(mask) > 0, np.uint8))
@@ -52,7 +52,6 @@ def as_outline(mask: Any, max_pixels: int | None = None) -> Outline:
     if not is_sound:
         raise DataError("the mask is neither polygons nor runs that fill its size")
     if isinstance(mask, dict):
-        check_pixels((width, height), max_pixels)
         return {"size": [height, width], "counts": counts if isinstance(counts, str) else runs}
     return [each.ravel().tolist() for each in polygons if len(each) > 2] or None
 

@@ -20,14 +20,15 @@ import numpy as np
 from ..core.cache import cached_store
 from ..core.files import FilePath, find_files
 from ..core.items import ItemList, content_keys
+from ..core.limits import Limits, as_limits, in_force
+from ..core.markup import parse_json
 from ..core.reading import Source, read_items
-from ..core.report import DataError, DataWarning, Errors, Report, announce, check_choice, check_count
+from ..core.report import DataError, DataWarning, Errors, Report, announce, check_choice
 from ..core.store import Columns, Record, Store, join, pack
-from .audit import Limits, audit, leaks
-from .formats import Entry, Label, load_json, parse_coco, parse_table, parse_voc, skipping
+from .audit import audit, leaks
+from .formats import Entry, Label, parse_coco, parse_table, parse_voc, skipping
 from fastbunch.detection.images import (
     IMAGE_SUFFIXES,
-    MAX_PIXELS,
     check_pixels,
     open_image,
     orientation_of,
@@ -55,7 +56,7 @@ class _Images(ItemList):
 def _entries(source: Source, report: Report) -> list[Entry]:
     name = source.name.lower()
     if source.data is not None or name.endswith(".json"):
-        return parse_coco(source.name, load_json(source.read()) if source.data is None else source.data, report)
+        return parse_coco(source.name, parse_json(source.text()) if source.data is None else source.data, report)
     if name.endswith(YOLO_NAMES):
         return parse_yolo(source.name, report)
     data = source.read()
@@ -87,9 +88,10 @@ def _parse(source: Source, report: Report) -> Iterator[Record]:
         yield {"source": entry.source, "source_where": where, "source_entry": whole, **fields}
 
 
-def _check_image(max_pixels: int, source: Source, report: Report) -> Iterator[Record]:
+def _check_image(source: Source, report: Report) -> Iterator[Record]:
     data = source.read() if source.data is None else source.data
-    image = open_image(data, max_pixels)
+    image = open_image(data)
+    check_pixels(image.size)
     orientation = orientation_of(image)
     shape = np.array([*turned_size(image.size, orientation), orientation])
     image.draft(None, (1, 1))  # An eighth of a JPEG shows as well as the whole whether it is cut off
@@ -136,8 +138,8 @@ def _note_unlabelled(paths: list[str], report: Report) -> None:
 class _Assembly:
     "Audits each pair, and gathers what holds for the whole list."
 
-    def __init__(self, annotations: Store, images: Store, limits: Limits, report: Report) -> None:
-        self.annotations, self.images, self.limits, self.report = annotations, images, limits, report
+    def __init__(self, annotations: Store, images: Store, report: Report) -> None:
+        self.annotations, self.images, self.report = annotations, images, report
         self.classes: dict[str, int] = {}
         self.categories: dict[str, Any] = {}
         self.mirror: list[int] = []
@@ -166,13 +168,10 @@ class _Assembly:
                 elif pair.path:
                     yield from [(pair, self.images.record(rows[pair.path]))] if pair.path in rows else ()
                 elif len(record["file"]):
-                    yield (
-                        pair,
-                        next(_check_image(self.limits.max_pixels, Source("", record["file"].tobytes()), Report())),
-                    )
+                    yield pair, next(_check_image(Source("", record["file"].tobytes()), Report()))
                 else:
                     width, height = map(int, self._entry(pair.row).size or ())
-                    check_pixels((width, height), self.limits.max_pixels)
+                    check_pixels((width, height))
                     yield pair, {"keys": content_keys(record["pixels"]), "shape": (width, height, 1)}
 
     def chunks(self, pairs: list[_Pair]) -> Iterator[Columns]:
@@ -189,7 +188,7 @@ class _Assembly:
             with skipping(sources[i], self.report):
                 if i not in leaking:
                     entry = replace(self._entry(pair.row), split=pair.split)
-                    item = audit(entry, picture, (width, height), orientation, sources[i], self.limits, self.report)
+                    item = audit(entry, picture, (width, height), orientation, sources[i], self.report)
                     records.append(record_of(item, keys[i], self.classes))
             if len(records) == 256 or i == len(checked) - 1:
                 yield pack(records)
@@ -198,6 +197,14 @@ class _Assembly:
     def meta(self) -> dict[str, Any]:
         facts = {"classes": list(self.classes), "categories": self.categories, "mirror": self.mirror}
         return {**facts, "kind": DetectionItemList.kind, "report": self.report.to_dict()}
+
+    def store(self, pairs: list[_Pair], options: list[Any]) -> Store:
+        "The whole list, cached if the annotations were."
+        if not (origin := self.annotations.origin):
+            return Store(join(self.chunks(pairs)), self.meta())
+        state = json.dumps([origin[1], self.images.origin, pairs, self.report.to_dict()]).encode()
+        stamp = hashlib.blake2b(state, digest_size=12).hexdigest()
+        return cached_store(DetectionItemList.kind, [origin[0], options], stamp, partial(self.chunks, pairs), self.meta)
 
 # %% ../../../nbs/api/detection/09_readers.ipynb #7225b578
 def _side_files(sources: list[Source]) -> list[str]:
@@ -209,45 +216,33 @@ def read_detection(
     source: object,  # A folder, an annotation file, an image, a COCO dict, a `DetectionItem`, or a list of these
     *,
     images: FilePath | None = None,  # The folder of the images, if they are not in the annotations' data set
-    max_pixels: int = MAX_PIXELS,  # A larger image is skipped without being decoded
-    max_boxes: int = 10_000,  # An image with more is skipped
-    max_keypoints: int = 1_000,  # So is one with more on an object
     recurse: bool = True,  # Look for annotation files in subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # What one file may ask of the reader
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> DetectionItemList:
     "Read COCO JSON, Pascal VOC, YOLO and CSV, and audit the boxes against their images. The result is cached."
     check_choice("errors", errors, get_args(Errors))
-    limits = Limits(max_pixels, max_boxes, max_keypoints)
-    for name, limit in limits._asdict().items():
-        check_count(name, limit)
+    limits = as_limits(limits)
     if isinstance(source, DetectionItemList):
         return source
     folder = None if images is None else os.path.abspath(os.path.expanduser(images))
     if folder and not os.path.isdir(folder):
         raise DataError(f"{folder}: there is no such folder of images")
-    read = partial(read_items, recurse=recurse, n_workers=n_workers)
+    read = partial(read_items, recurse=recurse, limits=limits, n_workers=n_workers)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # The steps' reports are announced as one
         parsed = read(_Annotations, source, _parse, suffixes=_SUFFIXES, key=_PARSER_VERSION, side_files=_side_files)
         annotations, report, checked = parsed._store, parsed.report, Store({}, {})
         pairs = list(_pairs(annotations, folder, report))
         if paths := list(dict.fromkeys(pair.path for pair in pairs if pair.path)):
-            check, key = partial(_check_image, max_pixels), [_PARSER_VERSION, int(max_pixels)]
-            checked = read(_Images, paths, check, suffixes=(), key=key)._store
+            checked = read(_Images, paths, _check_image, suffixes=(), key=_PARSER_VERSION)._store
             report.extend(_Images(checked).report)
     given = source if isinstance(source, list | tuple) else [source]
     if all(isinstance(each, str | os.PathLike) and os.path.isdir(each) for each in given):
         _note_unlabelled(paths, report)
-    assembly = _Assembly(annotations, checked, limits, report)
-    if annotations.origin:
-        state = json.dumps([annotations.origin[1], checked.origin, pairs, report.to_dict()]).encode()
-        key = [annotations.origin[0], folder, *map(int, limits)]
-        stamp = hashlib.blake2b(state, digest_size=12).hexdigest()
-        store = cached_store(DetectionItemList.kind, key, stamp, partial(assembly.chunks, pairs), assembly.meta)
-    else:
-        store = Store(join(assembly.chunks(pairs)), assembly.meta())
-    items = DetectionItemList(store)
+    with in_force(limits):
+        items = DetectionItemList(_Assembly(annotations, checked, report).store(pairs, [folder, repr(limits)]))
     if not len(items):
         raise DataError(f"Nothing usable: {items.report.summary()}")
     announce(items.report, errors)

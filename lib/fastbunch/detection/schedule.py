@@ -73,14 +73,15 @@ class FlatCosine(Callback):
         factor = min((step + 1) / warmup, 1) ** 2 * (0.75 + 0.25 * math.cos(math.pi * fallen))
         self.opt.set_hyper("lr", [peak * factor for peak in self.peaks])
 
-# %% ../../../nbs/api/detection/19_schedule.ipynb #e0d1bf27
-Preset = Literal["n", "s", "m", "l", "x"]
+# %% ../../../nbs/api/detection/19_schedule.ipynb #d94d393f
+Preset = Literal["n", "s", "m", "l", "x", "short"]
 _PRESETS = {  # A, B, C, the epochs in all, and `base_size_repeat`
     "n": (4, 78, 148, 160, None),
     "s": (4, 64, 120, 132, 20),
     "m": (4, 49, 90, 102, 6),
     "l": (4, 29, 50, 58, 4),
     "x": (4, 29, 50, 58, 3),
+    "short": (0, 3, 6, 10, 3),
 }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import uharfbuzz as hb
 
-from ..core.commands import fit_and_export, save_preview, start_run, unused_path
+from ..core.commands import Run, save_preview, unused_path
 from .block import RenderedTextDataBunch
 from .characters import NEWLINE, SPACE, UNSEEN, traits_of
 from .fonts import font_chain
@@ -52,13 +52,10 @@ def _save(pairs: list[Reconstruction], path: Path) -> Path:
 
 def train(
     read: Callable[[], TextItemList],  # Called once the options are known to be good
+    run: Run,
     *,
-    out: str = "runs/rendered",  # folder for the model, its metrics and a sample
     epochs: int = 10,  # passes over the data
     bs: int = 32,  # rows in a batch
-    seed: int = 0,  # for the split, the batches and the weights
-    device: str | None = None,  # such as cpu or cuda:1; a GPU if there is one
-    valid_pct: float = 0.1,  # share of the documents that is held out
     preset: str | None = None,  # ptp or screenshot-llama: published settings for the flags that are left out
     mode: str | None = None,  # masked (the default), causal or text
     width: int | None = None,  # of a screenshot, in pixels; 128 without a preset
@@ -74,7 +71,6 @@ def train(
     lr: float | None = None,  # the highest learning rate; one that suits the model if left out
 ) -> list[Path]:
     "Train a model, and draw its reconstructions."
-    chosen = start_run(out, epochs=epochs, seed=seed, device=device)
     if lr is not None and not lr > 0:
         raise ValueError(f"--lr must be above 0, not {lr}")
     fonts = font if font is None or os.path.isfile(font) else [name.strip() for name in font.split(",")]
@@ -91,20 +87,17 @@ def train(
     dls = RenderedTextDataBunch.from_source(
         read(),
         bs=bs,
-        valid_pct=valid_pct,
-        seed=seed,
-        device=chosen,
+        **run.data_options,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         **block,
     )
     learn = rendered_learner(dls, model)
     learn.lr = lr or learn.lr
-    print(f"Training on {len(dls.train_ds):,} documents, with {len(dls.valid_ds):,} held out", flush=True)
-    written = fit_and_export(learn, out, epochs)
+    written = run.fit(learn, epochs, "documents")
     return [
         *written,
-        _save(learn.show_results(int(bool(len(dls.valid_ds))), show=False) or [], Path(out, "sample.png")),
+        _save(learn.show_results(int(bool(len(dls.valid_ds))), show=False) or [], run.out / "sample.png"),
     ]
 
 
