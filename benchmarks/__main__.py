@@ -10,7 +10,7 @@ from pathlib import Path
 from fastbunch import DataWarning
 from fastbunch.cli import PIPELINES
 
-NAMES = (*PIPELINES, "large")
+NAMES = (*PIPELINES, "classifiers", "large")
 
 
 def main() -> int:

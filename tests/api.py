@@ -1,14 +1,27 @@
 """The public interface as lines of text. Run this file to add new lines to public_api.txt."""
 
 import argparse
-import dataclasses
 import inspect
 import re
 from importlib import import_module
 from pathlib import Path
 
+from fastai.callback.core import event
+
 from fastbunch.cli import PIPELINES, flags_of
 
+# Others call these, and define their arguments.
+HOOKS = {
+    *vars(event),
+    "encodes",
+    "decodes",
+    "setups",
+    "activation",
+    "state_dict",
+    "load_state_dict",
+    "to_detach",
+    "reader",
+}
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
@@ -19,7 +32,7 @@ def _is_ours(thing):
 def _members(name, cls):
     """The class's own methods and properties, apart from those that override another's."""
     for key, value in vars(cls).items():
-        is_new = not key.startswith("_") and not any(hasattr(base, key) for base in cls.__bases__)
+        is_new = not key.startswith("_") and key not in HOOKS and not any(hasattr(base, key) for base in cls.__bases__)
         if is_new and _is_ours(member := getattr(cls, key)) and inspect.isroutine(member):
             yield f"{name}.{key}", member
         elif is_new and hasattr(value, "__get__"):
@@ -33,7 +46,7 @@ def public_things():
         for name in module.__all__:
             thing = getattr(module, name)
             is_class = inspect.isclass(thing)
-            has_own_signature = not is_class or "__init__" in vars(thing) or dataclasses.is_dataclass(thing)
+            has_own_signature = inspect.isfunction(thing) or (is_class and "__init__" in vars(thing))
             yield f"{package}.{name}", thing if has_own_signature else None
             if is_class or name.endswith("_learner"):
                 yield from _members(

@@ -32,7 +32,7 @@ class DataBunch(DataLoaders):
         cls,
         source: object,  # Anything that the reader takes, or an item list
         *,
-        bs: int = 64,
+        bs: int = 64,  # Rows in a batch
         valid_pct: float = 0.1,  # Duplicates and related items stay on one side; 0 keeps everything for training
         seed: int = 0,  # For the split, the order and the augmentation
         **options: Any,  # For the reader, the block, the `DataBlock` or the loaders

@@ -47,15 +47,25 @@ class ItemList(Generic[ItemType]):
     kind: ClassVar[str]  # Saved with the list, so that it opens only as what it is
     told_apart_by: ClassVar[tuple[str, ...]] = ()  # Fields in which items with the same first key may differ
 
-    def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,  # The packed records
+        rows: np.ndarray | None = None,  # Which of them this list has; all if left out
+    ) -> None:
         self._store, self._rows = store, np.arange(len(store)) if rows is None else rows
 
-    def to_item(self, record: Record) -> ItemType:
+    def to_item(
+        self,
+        record: Record,  # One item's fields
+    ) -> ItemType:
         "The item that one of the parser's records stands for."
         raise NotImplementedError
 
     @classmethod
-    def from_records(cls, records: Iterable[Record]) -> Self:
+    def from_records(
+        cls,
+        records: Iterable[Record],  # One for each item
+    ) -> Self:
         "A list in memory. Each record is a dict of arrays and strings, with the same fields."
         return cls(Store(pack(list(records)), {}))
 
@@ -90,7 +100,10 @@ class ItemList(Generic[ItemType]):
         "What the reader skipped or mended in the whole source."
         return Report.from_dict(self._store.meta.get("report", {}))
 
-    def column(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def column(
+        self,
+        name: str,  # A field of the records
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The flat values of one field, with the start and the length of each item's share of them."
         if not len(self):
             return np.empty(0, np.int64), self._rows, self._rows
@@ -103,14 +116,20 @@ class ItemList(Generic[ItemType]):
         content = sorted(each for each in self._store.checksums.items() if not each[0].startswith("source"))
         return zlib.crc32(self._rows.astype("<i8").data, zlib.crc32(repr(content).encode()))
 
-    def save(self, path: FilePath) -> None:
+    def save(
+        self,
+        path: FilePath,  # The file to write
+    ) -> None:
         "Write the items and the report to one file, which needs neither the sources nor the cache."
         batches = (self._rows[start : start + 256] for start in range(0, len(self), 256))
         chunks = (pack([self._store.record(row) for row in rows]) for rows in batches)
         write_store(path, chunks, lambda: {**self._store.meta, "kind": self.kind})
 
     @classmethod
-    def load(cls, path: FilePath) -> Self:
+    def load(
+        cls,
+        path: FilePath,  # The file to open
+    ) -> Self:
         "Map a list that `save` wrote."
         if cls is ItemList:
             raise TypeError("Call load on the pipeline's own list, such as MusicItemList")

@@ -48,7 +48,7 @@ class BunchLearner(Learner):
     def __init__(
         self,
         dls: Any,  # fastai `DataLoaders` from a fastbunch block
-        model: torch.nn.Module,
+        model: torch.nn.Module,  # Takes a batch's inputs
         *,
         cbs: Any = None,  # Further callbacks
         **options: Any,  # For fastai's `Learner`

@@ -71,13 +71,13 @@ class PlannedDL(ShowingDL):
     def __init__(
         self,
         dataset: Any,  # A fastai `Datasets`, or items to train on
-        bs: int = 64,
-        shuffle: bool = False,
+        bs: int = 64,  # Rows in a batch
+        shuffle: bool = False,  # Give each epoch a new order
         num_workers: int | None = 0,  # Workers restart every epoch, so they pay only for costly batches
         *,
-        seed: int = 0,
+        seed: int = 0,  # For the order and the augmentation
         rank: int = 0,  # This process takes rows `rank`, `rank + world_size`, … of `bs * world_size`
-        world_size: int = 1,
+        world_size: int = 1,  # How many processes share the training rows
         prefetch: bool | None = None,  # Build the next batch in a thread; if left out, only for an accelerator
         **options: Any,  # fastai's
     ) -> None:
@@ -104,22 +104,43 @@ class PlannedDL(ShowingDL):
 
     # What a pipeline supplies
 
-    def pack(self, items: Sequence[Any]) -> ItemList:
+    def pack(
+        self,
+        items: Sequence[Any],  # Of one batch, or of the whole split
+    ) -> ItemList:
         "`items`, as the user's transforms left them, as a list in memory."
         raise NotImplementedError
 
-    def plan(self, items: Any, rng: np.random.Generator) -> Plan:
+    def plan(
+        self,
+        items: Any,  # The split's item list
+        rng: np.random.Generator,  # Seeded for this epoch
+    ) -> Plan:
         "The layout of an epoch, with `global_bs` rows to a step."
         return ItemPlan(self.item_order(len(items), rng), self.global_bs, self.drop_last)
 
-    def prepare(self, items: Any, plan: Plan, rng: np.random.Generator) -> Any:
+    def prepare(
+        self,
+        items: Any,  # The split's item list
+        plan: Plan,  # What `plan` returned
+        rng: np.random.Generator,  # Seeded for this epoch
+    ) -> Any:
         "Whatever `build` needs that is worked out, or drawn, once an epoch."
 
-    def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
+    def build(
+        self,
+        epoch: Epoch,  # The items, the plan, and what `prepare` returned
+        rows: Rows,  # Which items this rank takes in this step
+    ) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: the inputs, then the targets if the block is `alone`."
         raise NotImplementedError
 
-    def transform_batch(self, batch: Batch, epoch: Epoch, step: int) -> Batch:
+    def transform_batch(
+        self,
+        batch: Batch,  # As built, and on the device
+        epoch: Epoch,  # The items, the plan, and what `prepare` returned
+        step: int,  # Its place in the epoch
+    ) -> Batch:
         "Run the batch transforms of one step, on the device, with the global generators seeded for that step."
         with seeded_globals(*epoch.seed, step, self.rank, 1):
             return self.after_batch(batch)
@@ -151,11 +172,19 @@ class PlannedDL(ShowingDL):
         "The rows of one step, over all ranks."
         return self.bs * (self.world_size if self.training else 1)
 
-    def item_order(self, n: int, rng: np.random.Generator) -> np.ndarray:
+    def item_order(
+        self,
+        n: int,  # How many items there are
+        rng: np.random.Generator,  # Seeded for this epoch
+    ) -> np.ndarray:
         "The numbers below `n`, shuffled if this loader shuffles."
         return rng.permutation(n) if self.shuffle else np.arange(n)
 
-    def set_epoch(self, epoch: int, step: int = 0) -> None:
+    def set_epoch(
+        self,
+        epoch: int,  # From 0
+        step: int = 0,  # The first batch to build
+    ) -> None:
         "Make the next pass that of `epoch`, from `step` on. Earlier batches are not built."
         check_count("epoch", epoch, 0)
         check_count("step", step, 0)

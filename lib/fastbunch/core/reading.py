@@ -134,17 +134,17 @@ ListType = TypeVar("ListType", bound=ItemList)
 
 
 def read_items(
-    list_type: type[ListType],
+    list_type: type[ListType],  # The pipeline's subclass of `ItemList`
     source: object,  # A file, a folder, data in memory, or a list of these
-    parse: Parser,
+    parse: Parser,  # Yields the records of one source, and tells the report of its faults
     *,
     suffixes: Collection[str],  # Which files of a folder to read
     key: object,  # Plain data: the parser's version, and each option that changes its records
     meta: dict[str, Any] | None = None,  # Kept with the list
-    recurse: bool = True,
-    errors: Errors = "warn",
-    limits: Limits | None = None,
-    n_workers: int | None = None,
+    recurse: bool = True,  # Look in subfolders too
+    errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
+    limits: Limits | None = None,  # What one file may ask of the reader
+    n_workers: int | None = None,  # Parsing processes; one for each core if left out
     before_parsing: Callable[[list[Source]], None] | None = None,  # Loads what forked workers should inherit
     side_files: Callable[[list[Source]], Iterable[str]] | None = None,  # Other files that the parser will open
 ) -> ListType:

@@ -38,18 +38,29 @@ class Entry(NamedTuple):
 class Report:
     "The sources that were left out, and those that were changed to be usable."
 
-    skipped: list[Entry] = field(default_factory=list)
-    repaired: list[Entry] = field(default_factory=list)
+    skipped: list[Entry] = field(default_factory=list)  # What was left out
+    repaired: list[Entry] = field(default_factory=list)  # What was kept, with a change
 
-    def skip(self, source: str, reason: str) -> None:
+    def skip(
+        self,
+        source: str,  # The file, and the part of it
+        reason: str,  # The cause, in a user's words
+    ) -> None:
         "Note that `source` was left out."
         self.skipped.append(Entry(source, reason))
 
-    def repair(self, source: str, reason: str) -> None:
+    def repair(
+        self,
+        source: str,  # The file, and the part of it
+        reason: str,  # The cause, in a user's words
+    ) -> None:
         "Note that `source` was kept, with a change."
         self.repaired.append(Entry(source, reason))
 
-    def extend(self, other: "Report") -> None:
+    def extend(
+        self,
+        other: "Report",  # It is not changed
+    ) -> None:
         "Add the entries of `other`."
         self.skipped += other.skipped
         self.repaired += other.repaired
@@ -59,11 +70,17 @@ class Report:
         return {name: [entry._asdict() for entry in entries] for name, entries in vars(self).items()}
 
     @classmethod
-    def from_dict(cls, data: dict[str, list[dict[str, str]]]) -> Self:
+    def from_dict(
+        cls,
+        data: dict[str, list[dict[str, str]]],  # What `to_dict` returned
+    ) -> Self:
         "The inverse of `to_dict`."
         return cls(**{name: [Entry(**entry) for entry in entries] for name, entries in data.items()})
 
-    def summary(self, limit: int | None = 3) -> str:
+    def summary(
+        self,
+        limit: int | None = 3,  # The most entries of each kind
+    ) -> str:
         "The counts, then up to `limit` entries of each kind, one a line."
         lines = [f"{len(self.skipped)} skipped, {len(self.repaired)} repaired"]
         for name, entries in vars(self).items():

@@ -28,8 +28,7 @@ def original_layout(
     batch: Batch,
     *,
     style: Style = "deim",  # "transformers" has `class_labels` and `size`, and puts heights before widths
-    items: Sequence[Any]
-    | None = None,  # The loader's items, for their whole-number image ids; else the index is the id
+    items: Sequence[Any] | None = None,  # The loader's items, for their image ids; else the index is the id
 ) -> tuple[Tensor, list[dict[str, Tensor]]]:
     "The images as floats, and a dict of unpadded targets for each. This waits for the device once."
     check_choice("style", style, get_args(Style))

@@ -35,7 +35,7 @@ class MusicBlock(TransformBlock):
         transpose_range: tuple[int, int] | None = (-6, 5),  # In semitones, both included; None turns it off
         transpose_p: float = 0.5,  # The chance that a shift is drawn for a training piece in an epoch
         vocab: MusicVocab | None = None,  # The ids of the batches; the items' own if left out
-        preloader_cls: type[MusicPreloader] = MusicPreloader,
+        preloader_cls: type[MusicPreloader] = MusicPreloader,  # A loader of your own
         dl_tfms: Callable[..., Batch] | Sequence[Callable[..., Batch]] = (),  # Each is `f(batch)` or `f(batch, vocab)`
     ) -> None:
         if not (isinstance(preloader_cls, type) and issubclass(preloader_cls, MusicPreloader)):
@@ -62,12 +62,20 @@ class MusicDataBunch(DataBunch):
     reader, block_type = read_music, MusicBlock
 
     @classmethod
-    def from_folder(cls, folder: FilePath, **options: Any) -> Self:
+    def from_folder(
+        cls,
+        folder: FilePath,  # Its subfolders are read too
+        **options: Any,
+    ) -> Self:
         "`from_source` for the music files under `folder`."
         return cls.from_source(folder, **options)
 
     @classmethod
-    def from_files(cls, files: Iterable[FilePath], **options: Any) -> Self:
+    def from_files(
+        cls,
+        files: Iterable[FilePath],  # Paths of any format that `read_music` takes
+        **options: Any,
+    ) -> Self:
         "`from_source` for `files`, in their order."
         return cls.from_source(files if isinstance(files, str | os.PathLike) else list(files), **options)
 

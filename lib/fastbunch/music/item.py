@@ -44,11 +44,11 @@ class MusicItem(Item):
 
     def __init__(
         self,
-        ids: npt.ArrayLike,
+        ids: npt.ArrayLike,  # One for each token
         positions: npt.ArrayLike | None = None,  # Worked out from `ids` if left out
         *,
         vocab: MusicVocab | None = None,  # musicautobot's if left out
-        source: str = "",
+        source: str = "",  # Where it came from
     ) -> None:
         self.vocab, self.source = vocab or STANDARD_VOCAB, source
         self.ids = check_ids(ids, self.vocab)
@@ -63,8 +63,8 @@ class MusicItem(Item):
         cls,
         source: object,  # A file of any format that `read_music` takes, or the same data in memory
         *,
-        vocab: MusicVocab | None = None,
-        part: Literal["merged", "melody", "chords"] = "merged",
+        vocab: MusicVocab | None = None,  # The standard one if left out
+        part: Literal["merged", "melody", "chords"] = "merged",  # "melody" or "chords" keeps only those tracks
     ) -> Self:
         "Read one piece, in this process and without the cache. It may have no notes."
         check_choice("part", part, tuple(FIRST_TOKENS))
@@ -80,12 +80,23 @@ class MusicItem(Item):
         return cls(tokens.ids, tokens.positions, vocab=vocab, source=found.name if found.data is None else "")
 
     @classmethod
-    def from_npenc(cls, npenc: npt.ArrayLike, *, vocab: MusicVocab | None = None, add_eos: bool = False) -> Self:
+    def from_npenc(
+        cls,
+        npenc: npt.ArrayLike,  # Of shape `(n, 2)`
+        *,
+        vocab: MusicVocab | None = None,  # The standard one if left out
+        add_eos: bool = False,  # End with `xxeos`
+    ) -> Self:
         "The piece that has exactly these `[pitch, length]` and `[-1, gap]` rows."
         return cls(npenc_to_ids(split_gaps(check_npenc(npenc)), vocab or STANDARD_VOCAB, add_eos=add_eos), vocab=vocab)
 
     @classmethod
-    def from_text(cls, text: str, *, vocab: MusicVocab | None = None) -> Self:
+    def from_text(
+        cls,
+        text: str,  # Tokens, joined by spaces
+        *,
+        vocab: MusicVocab | None = None,  # The standard one if left out
+    ) -> Self:
         "The inverse of `to_text`."
         return cls((vocab or STANDARD_VOCAB).numericalize(text), vocab=vocab)
 
@@ -115,29 +126,47 @@ class MusicItem(Item):
         "The `[pitch, length]` and `[-1, gap]` rows."
         return ids_to_npenc(self.ids, self.vocab)
 
-    def to_tensor(self, device: torch.device | str | None = None) -> torch.Tensor:
+    def to_tensor(
+        self,
+        device: torch.device | str | None = None,  # Where to put it
+    ) -> torch.Tensor:
         "A copy of the ids as an int64 tensor."
         return torch.tensor(self.ids, device=device)
 
-    def to_midi(self, path: FilePath, *, bpm: float = 120) -> Path:
+    def to_midi(
+        self,
+        path: FilePath,  # The file to write
+        *,
+        bpm: float = 120,  # Quarter notes a minute
+    ) -> Path:
         "Write a MIDI file for piano in 4/4, and return its path."
         data = write_midi(from_npenc(self.to_npenc()), bpm)
         with atomic_write(path) as file:
             file.write(data)
         return Path(path)
 
-    def to_stream(self, *, bpm: float = 120) -> "Score":
+    def to_stream(
+        self,
+        *,
+        bpm: float = 120,  # Quarter notes a minute
+    ) -> "Score":
         "A music21 score for piano in 4/4."
         from fastbunch.music.scores import to_stream
 
         return to_stream(from_npenc(self.to_npenc()), bpm)
 
-    def with_vocab(self, vocab: MusicVocab) -> Self:
+    def with_vocab(
+        self,
+        vocab: MusicVocab,  # It must have every token that is used
+    ) -> Self:
         "The same tokens under the ids of `vocab`."
         ids = translation(self.vocab, vocab, self.ids)[self.ids]
         return type(self)(ids, self.positions, vocab=vocab, source=self.source)
 
-    def transpose(self, semitones: int) -> Self:
+    def transpose(
+        self,
+        semitones: int,  # Upward if positive
+    ) -> Self:
         "Every note moved by `semitones`. Raises `ValueError` rather than move one off the piano."
         is_note = self.vocab.pitch_of[self.ids] >= 0
         moved = self.vocab.pitch_of[self.ids[is_note]] + semitones
@@ -147,7 +176,10 @@ class MusicItem(Item):
         ids[is_note] = self.vocab.note_ids[moved]
         return self._with(ids, self.positions)
 
-    def append(self, other: "MusicItem") -> Self:
+    def append(
+        self,
+        other: "MusicItem",  # The piece that follows
+    ) -> Self:
         "This piece, then `other`: after the last note has ended, or after the closing gap if there is one."
         first, second = self.to_npenc(), other.to_npenc()
         if len(first) and len(second) and first[-1, 0] != SEPARATOR:
@@ -161,7 +193,12 @@ class MusicItem(Item):
         prefix = self.ids[: self._prefix_length()]
         return self._with(np.r_[prefix if len(first) else prefix[:2], body], None)
 
-    def trim_to_beat(self, beat: float, *, include_last_sep: bool = False) -> Self:
+    def trim_to_beat(
+        self,
+        beat: float,  # In quarter notes from the start
+        *,
+        include_last_sep: bool = False,  # Keep the gap after the last note
+    ) -> Self:
         "The prefix and whatever starts before `beat`, without a closing gap unless it is asked for."
         later = np.r_[self.positions >= beat * STEPS_PER_BEAT, True]
         end = max(int(later.argmax()), self._prefix_length())
@@ -175,15 +212,24 @@ class MusicItem(Item):
         hide = hide & (beats >= (start or 0)) & (beats < (np.inf if end is None else end))
         return self._with(np.where(hide, self.vocab.mask_idx, self.ids), self.positions)
 
-    def mask_pitch(self, section: tuple[float | None, float | None] | None = None) -> Self:
+    def mask_pitch(
+        self,
+        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
+    ) -> Self:
         "`xxmask` for each pitch from the first beat of `section` up to, not including, the second."
         return self._masked(self.vocab.pitch_of[self.ids] >= 0, section)
 
-    def mask_duration(self, section: tuple[float | None, float | None] | None = None) -> Self:
+    def mask_duration(
+        self,
+        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
+    ) -> Self:
         "As `mask_pitch`, for the lengths of notes and of gaps."
         return self._masked(self.vocab.steps_of[self.ids] >= 0, section)
 
-    def pad_to(self, length: int) -> Self:
+    def pad_to(
+        self,
+        length: int,  # In tokens
+    ) -> Self:
         "Exactly `length` tokens: cut short, or followed by `xxpad` at position 0."
         check_count("length", length, 0)
         extra = (0, max(length - len(self), 0))
@@ -199,8 +245,8 @@ class MusicItem(Item):
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
-        figsize: tuple[float, float] = (8, 2.4),
+        title: str | None = None,  # Written above the picture
+        figsize: tuple[float, float] = (8, 2.4),  # In inches
     ) -> Axes:
         "Draw a piano roll."
         ax = piano_roll(visible_notes(self.ids, self.positions, self.vocab), ctx, figsize)
@@ -208,7 +254,12 @@ class MusicItem(Item):
             ax.set_title(title, parse_math=False)
         return ax
 
-    def play(self, *, bpm: float = 120, sample_rate: int = 22_050) -> "Audio":
+    def play(
+        self,
+        *,
+        bpm: float = 120,  # Quarter notes a minute
+        sample_rate: int = 22_050,  # In hertz
+    ) -> "Audio":
         "An audio player for a notebook."
         from IPython.display import Audio
 

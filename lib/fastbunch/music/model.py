@@ -39,12 +39,12 @@ class MusicTransformer(nn.Module):
         self,
         vocab: MusicVocab | None = None,  # musicautobot's if left out
         *,
-        width: int = 64,
-        depth: int = 2,
-        heads: int = 4,
+        width: int = 64,  # Of the embeddings and of each layer
+        depth: int = 2,  # How many layers
+        heads: int = 4,  # Of attention, in each layer
         context: int = 128,  # How many tokens each one attends to. Without `memory`, keep it at most `bptt`
         memory: bool = False,  # Attend into the previous batch too
-        dropout: float = 0.0,
+        dropout: float = 0.0,  # The chance that a value is dropped in training
     ) -> None:
         super().__init__()
         vocab = vocab or STANDARD_VOCAB
@@ -64,7 +64,12 @@ class MusicTransformer(nn.Module):
         nn.init.zeros_(self.interval_head.weight)
         self.tokens.weight.data[self.note_ids] *= 0.2
 
-    def advance(self, ids: Tensor, positions: Tensor | None, state: MusicState | None) -> tuple[Tensor, MusicState]:
+    def advance(
+        self,
+        ids: Tensor,  # `(batch, time)`
+        positions: Tensor | None,  # Of the same shape, or None
+        state: MusicState | None,  # What the last call returned; None at the start
+    ) -> tuple[Tensor, MusicState]:
         "The logits for `ids`, which follow `state`, and the state after them. This is the key-value cache."
         history = torch.cat(
             [ids.new_full((len(ids), _RECENT), self.pad_idx) if state is None else state.recent, ids], 1
@@ -101,11 +106,17 @@ class MusicTransformer(nn.Module):
         "What is remembered, as batch-first tensors for a checkpoint."
         return [] if self.state is None else [self.state.recent, self.state.past.lengths, *self.state.past.layers]
 
-    def set_memory(self, tensors: list[Tensor]) -> None:
+    def set_memory(
+        self,
+        tensors: list[Tensor],  # What `get_memory` returned
+    ) -> None:
         "The inverse of `get_memory`."
         self.state = MusicState(tensors[0], Past(tuple(tensors[2:]), tensors[1])) if tensors else None
 
-    def carry_over(self, keep: npt.ArrayLike) -> None:
+    def carry_over(
+        self,
+        keep: npt.ArrayLike,  # A flag for each row
+    ) -> None:
         "Remember only the rows where `keep` is true. The next batch has `len(keep)` rows."
         keep = np.asarray(keep)
         if self.state is None or not keep.any():

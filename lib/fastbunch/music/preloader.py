@@ -94,15 +94,15 @@ class MusicPreloader(PlannedDL):
     def __init__(
         self,
         dataset: Any,  # A fastai `Datasets`, or pieces to train on
-        bs: int = 64,
+        bs: int = 64,  # Rows in a batch
         *,
-        bptt: int = 70,
-        y_offset: int = 1,
-        backwards: bool = False,
-        encode_position: bool = True,
-        transpose_range: tuple[int, int] | None = (-6, 5),
-        transpose_p: float = 0.5,
-        vocab: MusicVocab | None = None,
+        bptt: int = 70,  # Tokens in a row
+        y_offset: int = 1,  # How many tokens the targets are ahead of the inputs
+        backwards: bool = False,  # Read the music from its end
+        encode_position: bool = True,  # Give positions as a second input
+        transpose_range: tuple[int, int] | None = (-6, 5),  # In semitones, both included; None turns it off
+        transpose_p: float = 0.5,  # The chance that a shift is drawn for a training piece in an epoch
+        vocab: MusicVocab | None = None,  # The ids of the batches; the items' own if left out
         **options: Any,  # `seed`, `shuffle`, `num_workers` and fastai's others
     ) -> None:
         check_count("bptt", bptt)

@@ -44,14 +44,20 @@ class MusicVocab:
         self.pitch_of[self.note_ids] = np.arange(len(_NOTES))
         self.steps_of[self.duration_ids] = np.arange(len(_DURATIONS))
 
-    def numericalize(self, tokens: str | Iterable[str]) -> np.ndarray:
+    def numericalize(
+        self,
+        tokens: str | Iterable[str],  # Such as "n60 d4"
+    ) -> np.ndarray:
         "The ids of `tokens`, which may be one string with spaces."
         try:
             return np.array([self.stoi[t] for t in (tokens.split() if isinstance(tokens, str) else tokens)], np.int64)
         except KeyError as error:
             raise ValueError(f"The vocabulary has no token {error}") from None
 
-    def textify(self, ids: npt.ArrayLike) -> str:
+    def textify(
+        self,
+        ids: npt.ArrayLike,  # Of this vocabulary
+    ) -> str:
         "The tokens of `ids`, joined by spaces."
         return " ".join(self.itos[index] for index in np.asarray(ids).tolist())
 

@@ -122,7 +122,7 @@ class RenderedLearner(BunchLearner):
         if hasattr(self, "recorder") and type(self.loss_func) is ScreenshotLoss:
             self.recorder.__dict__["loss"] = _BothLosses()
 
-    def reconstructions(self, dl: RenderedTextLoader, batch: Batch) -> list[Reconstruction]:
+    def _reconstructions(self, dl: RenderedTextLoader, batch: Batch) -> list[Reconstruction]:
         "One for each row of `batch`, which came from `dl`."
         batch = send(batch, next(self.model.parameters()).device)
         inputs, labels, mode = batch[: dl.n_inp], batch[-1], dl.settings.mode
@@ -144,14 +144,14 @@ class RenderedLearner(BunchLearner):
         if not len(item := as_text_item(text)):
             raise ValueError("There is no text to reconstruct")
         dl = self.dls.test_dl([item], bs=1)
-        return self.reconstructions(dl, dl.one_batch())[0]
+        return self._reconstructions(dl, dl.one_batch())[0]
 
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 3, shuffle: bool = True, **options: Any
     ) -> list[Reconstruction] | None:
         "Draw `max_n` inputs beside their reconstructions. With `show=False`, return them instead."
         dl = (self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl).new(bs=max_n)
-        pairs = self.reconstructions(dl, dl.one_batch())
+        pairs = self._reconstructions(dl, dl.one_batch())
         if not options.pop("show", True):
             return pairs
         show_grid([shot for pair in pairs for shot in pair], TITLES * len(pairs), **options)

@@ -109,9 +109,9 @@ class EncodeStrokes(Transform):
         self.pace = 0.0  # Points for each character
 
     def setups(self, items: Any) -> None:
-        self.fit(pack_strokes(list(items)))
+        self.adapt(pack_strokes(list(items)))
 
-    def fit(self, items: StrokeItemList) -> None:
+    def adapt(self, items: StrokeItemList) -> None:
         "Work out whatever was not given, from those of `items` that the vocabulary can spell."
         if self.grow_vocab or not self.vocab:
             codes, starts, counts = items.column("text")

@@ -86,7 +86,7 @@ class StrokeLoader(PlannedDL):
             self.encoder, items = copy.copy(self.encoder), self._made_items(dataset)
             if self.n_inputs == 2:
                 self.encoder.grow_vocab = True  # The text is not used, so it must exclude nothing
-            self.encoder.fit(items)
+            self.encoder.adapt(items)
             dataset, self.report = self._screened(dataset, items, may_be_empty=False)
         super().__init__(dataset, bs, **options)
         self._settle()

@@ -52,9 +52,7 @@ class TextItemList(ItemList[TextItem]):
     def derived(
         self,
         key: str,  # Names the work and all its options
-        work: Callable[
-            ["TextItemList"], Iterable[Column]
-        ],  # Given a list, yields an array for each of its items, in chunks
+        work: Callable[["TextItemList"], Iterable[Column]],  # Yields an array for each item of a list, in chunks
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "As `column`, for something that is worked out from the text once and cached."
         if not len(self):
