@@ -27,7 +27,7 @@ class WeightAverage(Callback):
 
     def __init__(
         self,
-        decay: float = 0.9999,
+        decay: float = 0.9999,  # The share of the old average that a step keeps
         *,
         warmup: int = 1000,  # The steps over which the decay rises; 0 starts at its full value
         restart_epoch: Moment = None,  # An epoch if int, a fraction of the fit if float; None never restarts

@@ -83,7 +83,7 @@ def dataset_splitter(
     valid: str | None = None,  # The split to validate on; "val" if there is one
     *,
     valid_pct: float = 0.1,  # The share to hold out if there is none; 0 trains on "val" too
-    seed: int = 0,
+    seed: int = 0,  # For the choice of held-out images
 ) -> Callable[[DetectionItemList], tuple[list[int], list[int]]]:
     "A splitter that honours the splits of the annotation files."
     return partial(_split, valid=valid, valid_pct=valid_pct, seed=seed)

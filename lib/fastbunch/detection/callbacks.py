@@ -163,7 +163,11 @@ class MultiScale(Callback):
         self.scale_range, self.base_size_repeat, self.stop_epoch = scale_range, base_size_repeat, stop_epoch
         self.stride, self.min_size, self.mode = stride, min_size, mode
 
-    def shapes(self, height: int, width: int) -> list[tuple[int, int]]:
+    def shapes(
+        self,
+        height: int,  # In pixels
+        width: int,  # In pixels
+    ) -> list[tuple[int, int]]:
         "The heights and widths that a batch of this size is given, with equal chances."
         base, least = max(height, width), -(-(self.min_size or 1) // self.stride)
         if self.base_size_repeat is None:
@@ -195,7 +199,7 @@ class SaveMixedBatches(Callback):
 
     def __init__(
         self,
-        folder: FilePath,
+        folder: FilePath,  # Made if it is missing
         *,
         max_batches: int = 4,  # In each fit
     ) -> None:

@@ -36,7 +36,7 @@ def demo_items(
     n: int = 1500,  # How many scenes
     *,
     size: int = 96,  # Their side, in pixels
-    seed: int = 0,
+    seed: int = 0,  # The same seed gives the same items
 ) -> DetectionItemList:
     "Synthetic scenes of scikit-learn's handwritten digits, up to six in each."
     from sklearn.datasets import load_digits

@@ -140,7 +140,10 @@ class DetectionItem(Item):
         item.written = self.written
         return item
 
-    def select(self, which: npt.ArrayLike) -> Self:
+    def select(
+        self,
+        which: npt.ArrayLike,  # A bool for each object, or their numbers
+    ) -> Self:
         "A copy with only some of the objects, chosen by a mask or by their numbers."
         rows = np.arange(len(self.names))[np.asarray(which) if np.size(which) else slice(0)]
         parts = {name: getattr(self, name) for name in ("boxes", "scores", "crowd", "areas", "keypoints")}
@@ -165,9 +168,9 @@ class DetectionItem(Item):
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
+        title: str | None = None,  # Shown above the picture
         labels: bool = True,  # Write the name and the score on each box
-        figsize: tuple[float, float] = (5, 4),
+        figsize: tuple[float, float] = (5, 4),  # In inches
     ) -> Axes:
         "Draw the picture with its boxes, masks and keypoints. A class always has the same colour; a crowd is dashed."
         ax = ctx or plt.subplots(figsize=figsize, layout="constrained")[1]

@@ -25,7 +25,7 @@ def kind_of(extra: Tensor) -> str:
 
 
 def original_layout(
-    batch: Batch,
+    batch: Batch,  # From the block's loader
     *,
     style: Style = "deim",  # "transformers" has `class_labels` and `size`, and puts heights before widths
     items: Sequence[Any] | None = None,  # The loader's items, for their image ids; else the index is the id

@@ -94,7 +94,7 @@ class DetectionLearner(BunchLearner):
     def save_coco(
         self,
         results: DetectionItem | Iterable[DetectionItem],  # From `detect`
-        path: FilePath,
+        path: FilePath,  # The file to write
     ) -> Path:
         "Write detections in COCO's format for results, with the data's own image and category ids."
         ids, rows = self.dls.train.category_ids, []
@@ -119,7 +119,7 @@ def _backbone_first(model: TransformersDetector) -> list[list[nn.Parameter]]:
 
 
 def detection_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `DetectionBlock`
     model: Any = None,  # A `CenterNet` if left out; a module; or transformers' by configuration, family, name or folder
     *,
     clip: float | None = 0.1,  # The greatest norm of the gradient for transformers' models; None turns clipping off

@@ -107,7 +107,13 @@ class DetectionItemList(ItemList[DetectionItem]):
         counts = np.bincount(labels[rows][crowd[rows] == 0], minlength=len(self.classes)).tolist()
         return {name: count for name, count in sorted(zip(self.classes, counts, strict=True)) if count}
 
-    def show(self, max_n: int = 6, *, ncols: int = 3, figsize: tuple[float, float] | None = None) -> None:
+    def show(
+        self,
+        max_n: int = 6,  # The most items to draw
+        *,
+        ncols: int = 3,  # Pictures side by side
+        figsize: tuple[float, float] | None = None,  # In inches
+    ) -> None:
         "Draw the first items under their file names."
         first = list(self[:max_n])
         show_grid(first, [os.path.basename(item.source) for item in first], ncols=ncols, figsize=figsize)

@@ -32,7 +32,7 @@ class CenterNet(nn.Module):
 
     def __init__(
         self,
-        n_classes: int,
+        n_classes: int,  # Usually `len(dls.vocab)`
         *,
         width: int = 32,  # The channels of the finest level
     ) -> None:
@@ -51,7 +51,11 @@ class CenterNet(nn.Module):
             last.get_parameter("bias").copy_(torch.tensor([0, 0, 0, 0] + [-4.0] * n_classes))  # Few cells are centres
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def check_size(self, height: int, width: int) -> None:
+    def check_size(
+        self,
+        height: int,  # In pixels
+        width: int,  # In pixels
+    ) -> None:
         "Refuse images that the grid does not fit."
         if height % 8 or width % 8:
             raise ValueError(f"CenterNet needs sides that are multiples of 8, not size=({height}, {width})")

@@ -86,15 +86,15 @@ _PRESETS = {  # A, B, C, the epochs in all, and `base_size_repeat`
 
 
 def deim_schedule(
-    preset: Preset = "l",
+    preset: Preset = "l",  # One of DEIM's model sizes, or "short"
     *,
     stages: tuple[Moment, Moment, Moment] | None = None,  # A, B and C, in place of the preset's
-    mixup_prob: float = 0.5,
+    mixup_prob: float = 0.5,  # The chance that a batch is mixed
     max_boxes: int | None = None,  # The most in a mixed image
-    scale_range: tuple[float, float] = (0.75, 1.25),
+    scale_range: tuple[float, float] = (0.75, 1.25),  # The least and greatest multiple of the block's size
     base_size_repeat: int | None = None,  # The preset's if left out
-    ema_decay: float = 0.9999,
-    ema_restart_decay: float = 0.9999,
+    ema_decay: float = 0.9999,  # Of the weight average
+    ema_restart_decay: float = 0.9999,  # Of the average, once it has restarted
     vis_save: FilePath | None = None,  # A folder for pictures of the first mixed batches
 ) -> list[Callback]:
     "The callbacks of DEIM's staged training: augmentation, mixup, multi-scale, learning rate and weight average."

@@ -81,12 +81,12 @@ class AugmentDetection(Transform):
         size: int | tuple[int, int] = 640,  # One side, or (height, width)
         *,
         partners: Sequence[DetectionItem] | DetectionItemList = (),  # The training items; without them, no mosaic
-        fit: Fit = "stretch",
+        fit: Fit = "stretch",  # Or "letterbox"
         mosaic: float = 0.5,  # This and the rest are probabilities
-        color: float = 0.5,
-        zoom_out: float = 0.5,
-        crop: float = 0.8,
-        flip: float = 0.5,
+        color: float = 0.5,  # Of each change of colour
+        zoom_out: float = 0.5,  # Of a larger, black canvas
+        crop: float = 0.8,  # Of an IoU crop
+        flip: float = 0.5,  # Of a horizontal flip
     ) -> None:
         check_choice("fit", fit, get_args(Fit))
         super().__init__()
@@ -130,7 +130,11 @@ class EncodeDetection(ItemTransform):
         self.mirror: list[int] = []
         self.n_keypoints = 0
 
-    def adapt(self, items: DetectionItemList, declared: DetectionItemList) -> None:
+    def adapt(
+        self,
+        items: DetectionItemList,  # The training items
+        declared: DetectionItemList,  # The categories that the files list
+    ) -> None:
         "Take from the training `items`, and from what their files have `declared`, whatever was not given."
         self.vocab = self.vocab or list(dict.fromkeys([*declared.categories, *items.class_counts()]))
         ids = declared.categories | self.category_ids
@@ -155,7 +159,11 @@ class EncodeDetection(ItemTransform):
         corners, is_real = to_corners(boxes, (image.shape[2], image.shape[1])), labels >= 0
         return DetectionItem(image.transpose(1, 2, 0), corners[is_real], [self.vocab[i] for i in labels[is_real]])
 
-    def to_original(self, boxes: np.ndarray, original: Size) -> np.ndarray:
+    def to_original(
+        self,
+        boxes: np.ndarray,  # Centres and sides, as fractions of the input
+        original: Size,  # Width and height
+    ) -> np.ndarray:
         "A model's `boxes` as corners in the pixels of an image whose size was `original`."
         left, top, right, bottom = view_of(original, self.size, self.fit)
         scale = [original[0] / (right - left), original[1] / (bottom - top)] * 2

@@ -87,7 +87,7 @@ class MusicLearner(BunchLearner):
 
 # %% ../../../nbs/api/music/15_learner.ipynb #f8311c81
 def music_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `MusicBlock`
     model: nn.Module | None = None,  # A small `MusicTransformer` if left out
     **learner_options: Any,  # For fastai's `Learner`
 ) -> MusicLearner:

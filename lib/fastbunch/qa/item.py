@@ -30,7 +30,7 @@ class Answer:
     text: str  # Empty when a model abstains
     start: int = -1  # `passage[start:end]` is the text or, for yes, no and CoQA's references, the evidence
     end: int = -1  # Both are -1 if there is no such place
-    kind: Kind = "span"
+    kind: Kind = "span"  # Or "yes", "no" or "unknown"
     score: float | None = None  # Of a prediction: its start logit plus its end logit
 
 # %% ../../../nbs/api/qa/02_item.ipynb #1f8ad1b5
@@ -64,20 +64,20 @@ def _turn(turn: Sequence[str | Answer]) -> Turn:
 class QAItem(Item):
     "A `question`, its `passage`, and the reference `answers`."
 
-    question: str
-    passage: str = field(repr=False)
-    answers: tuple[Answer, ...] | None
-    history: tuple[Turn, ...] = field(repr=False)
-    id: str = field(repr=False)
-    turn: int = field(repr=False)
-    domain: str = field(repr=False)
-    scoring: Scoring = field(repr=False)
-    source: str = field(repr=False, compare=False)
+    question: str  # Must not be blank
+    passage: str = field(repr=False)  # Of any length
+    answers: tuple[Answer, ...] | None  # A str must occur once in the passage
+    history: tuple[Turn, ...] = field(repr=False)  # Earlier questions with their answers, oldest first
+    id: str = field(repr=False)  # Of the question, or in CoQA of the story
+    turn: int = field(repr=False)  # In CoQA, from 1
+    domain: str = field(repr=False)  # CoQA's `source`, or SQuAD's `title`
+    scoring: Scoring = field(repr=False)  # Whose official rules apply
+    source: str = field(repr=False, compare=False)  # Where it came from, for messages
 
     def __init__(
         self,
-        question: str,
-        passage: str,
+        question: str,  # Must not be blank
+        passage: str,  # Of any length
         answers: Sequence[Answer | str] | str | None = None,  # A str must occur once in the passage
         *,
         history: Sequence[Sequence[str | Answer]] = (),  # Earlier questions with their answers, oldest first
@@ -85,7 +85,7 @@ class QAItem(Item):
         turn: int = 0,  # In CoQA, from 1
         domain: str = "",  # CoQA's `source`, or SQuAD's `title`
         scoring: Scoring = "squad2",  # Whose official rules apply
-        source: str = "",
+        source: str = "",  # Where it came from, for messages
     ) -> None:
         if not (isinstance(question, str) and isinstance(passage, str)):
             raise TypeError(
@@ -121,8 +121,8 @@ class QAItem(Item):
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
-        figsize: tuple[float, float] = (8, 1.8),
+        title: str | None = None,  # Shown above the picture
+        figsize: tuple[float, float] = (8, 1.8),  # In inches
     ) -> Axes:
         "Draw the question and the passage, with the first answer marked."
         answer = self.answers[0] if self.answers else Answer("no answer", kind="unknown")

@@ -84,9 +84,9 @@ class QALearner(BunchLearner):
     def answer(self, question: str, passage: str, *, n_best: None = None, **options: Any) -> Answer: ...
     @overload
     def answer(self, question: str, passage: str, *, n_best: int, **options: Any) -> list[Answer]: ...
-    def answer(  # type: ignore[misc]
+    def answer(
         self,
-        question: str,
+        question: str,  # Must not be blank
         passage: str,  # Of any length
         *,
         history: Sequence[Sequence[str | Answer]] = (),  # Earlier questions with their answers, oldest first
@@ -124,7 +124,10 @@ class QALearner(BunchLearner):
         decoded = torch.tensor([answer.start, answer.end, KINDS.index(answer.kind)])
         return (windows.items[0],) * with_input + (answer, decoded, torch.stack(logits[:2], 1).float().softmax(-1))
 
-    def save_pretrained(self, folder: FilePath) -> Path:
+    def save_pretrained(
+        self,
+        folder: FilePath,  # Made if it is missing
+    ) -> Path:
         "Write the model and its tokenizer to a folder that `qa_learner` and transformers can load."
         if not hasattr(self.model, "save_pretrained"):
             raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
@@ -164,11 +167,11 @@ def _encoder_and_heads(model: QAModel) -> list[list[nn.Parameter]]:
 
 # %% ../../../nbs/api/qa/16_learner.ipynb #7e327b34
 def qa_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `QABlock`
     model: Any = None,  # A hub name, a folder, one of transformers' models or any module; a small new BERT if left out
     *,
     null_threshold: float = 0.0,  # Abstain when "no answer" leads the best span by more than this
-    max_answer_tokens: int = 30,
+    max_answer_tokens: int = 30,  # The longest span that is considered
     **learner_options: Any,  # For fastai's `Learner`
 ) -> QALearner:
     "A learner that marks answers, and reports the official exact match and F1."

@@ -105,12 +105,12 @@ class QAModel(nn.Module):
     @classmethod
     def untrained(
         cls,
-        vocab_size: int,
+        vocab_size: int,  # How many ids there are
         *,
-        max_length: int = 384,
+        max_length: int = 384,  # The most tokens in a window
         width: int = 64,  # A multiple of 16
-        depth: int = 2,
-        kinds: bool = False,
+        depth: int = 2,  # How many layers
+        kinds: bool = False,  # Add a head for yes, no and unanswerable
     ) -> Self:
         "A small BERT with random weights."
         from transformers import BertConfig
@@ -160,7 +160,10 @@ class QAModel(nn.Module):
         weights = attention / attention.sum(1, keepdim=True).clamp(min=1)
         return *logits, self.kind_head((states[0] * weights[..., None].to(states[0].dtype)).sum(1))
 
-    def save_pretrained(self, folder: FilePath) -> None:
+    def save_pretrained(
+        self,
+        folder: FilePath,  # Made if it is missing
+    ) -> None:
         "Write a folder that transformers can load, with the head for kinds in a file of its own."
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)

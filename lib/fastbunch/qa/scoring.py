@@ -65,7 +65,10 @@ def _means(scores: list[tuple[float, float]]) -> dict[str, Any]:
     return {"exact_match": exact, "f1": f1, "total": len(scores)}
 
 
-def score_answers(items: Iterable[QAItem], answers: Predictions) -> dict[str, Any]:
+def score_answers(
+    items: Iterable[QAItem],  # The questions
+    answers: Predictions,  # A prediction for each
+) -> dict[str, Any]:
     "`exact_match` and `f1` in percent over the `total` labelled questions, and the same for each of their `groups`."
     scores, groups = [], defaultdict(list)
     for item, answer in _paired(items, answers):
@@ -80,7 +83,11 @@ def score_answers(items: Iterable[QAItem], answers: Predictions) -> dict[str, An
     return {**_means(scores), "groups": {name: _means(groups[name]) for name in sorted(groups)}}
 
 # %% ../../../nbs/api/qa/13_scoring.ipynb #18c191c9
-def write_predictions(items: Iterable[QAItem], answers: Predictions, path: FilePath) -> Path:
+def write_predictions(
+    items: Iterable[QAItem],  # The questions
+    answers: Predictions,  # A prediction for each
+    path: FilePath,  # The file to write
+) -> Path:
     "Write `answers` as the JSON that SQuAD's scorer reads or, for CoQA's questions, CoQA's. Returns the path."
     pairs = [(item, _spelt(item, answer)) for item, answer in _paired(items, answers) if answer is not None]
     if len({item.scoring == "coqa" for item, _ in pairs}) > 1:

@@ -55,7 +55,7 @@ class ToQAItem(Transform):
 
 # %% ../../../nbs/api/qa/09_transforms.ipynb #0fa02bfd
 def original_layout(
-    batch: Sequence[Tensor],
+    batch: Sequence[Tensor],  # From the block's loader
     *,
     segments: bool = False,  # Add `token_type_ids`, which BERT needs and RoBERTa does not
 ) -> dict[str, Any]:

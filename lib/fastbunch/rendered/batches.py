@@ -148,7 +148,7 @@ def _unshifted(ids: Tensor, labels: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def original_layout(
-    batch: Sequence[Tensor],
+    batch: Sequence[Tensor],  # From the block's loader
     *,
     channels: int = 3,  # 1 for PTP's grey and dithered image modes
     coordinates: bool = True,  # As for `flatten_patches`

@@ -38,11 +38,11 @@ class RenderedTextBlock(TransformBlock):
         height: int | None = None,  # In pixels; 16 by default
         font_size: float | None = None,  # In pixels; 12 by default
         font: FontSource | Sequence[FontSource] | None = None,  # Paths or family names, tried before DejaVu Sans
-        layout: Layout | None = None,
-        patches: Patches | None = None,
-        masking: Masking | None = None,
-        tokens: Tokens | None = None,
-        augment: Augment | None = None,
+        layout: Layout | None = None,  # How the text is set
+        patches: Patches | None = None,  # How the image is cut up
+        masking: Masking | None = None,  # What is hidden
+        tokens: Tokens | None = None,  # Which tokens go into a row
+        augment: Augment | None = None,  # Further fonts and sizes to train on
         tokenizer: object = None,  # A fast tokenizer, a hub name or a folder; trained on the training split if left out
         vocab_size: int = 8192,  # The most tokens of a tokenizer that is trained
         errors: Errors = "warn",  # "raise" stops at a missing glyph or clipped ink

@@ -34,10 +34,10 @@ class Screenshot:
 
     def __init__(
         self,
-        pixels: np.ndarray,
-        text: str = "",
+        pixels: np.ndarray,  # uint8 rows, with 255 for white
+        text: str = "",  # Shown beneath them
         *,
-        hidden: np.ndarray | None = None,
+        hidden: np.ndarray | None = None,  # True for each pixel of a hidden patch
         fonts: Sequence[Font] = (),  # For the caption
     ) -> None:
         self.pixels, self.text, self.fonts = np.asarray(pixels), text, tuple(fonts)
@@ -73,8 +73,8 @@ class Screenshot:
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
-        figsize: tuple[float, float] = (6, 2),
+        title: str | None = None,  # Shown above the picture
+        figsize: tuple[float, float] = (6, 2),  # In inches
     ) -> Axes:
         "Draw the pixels, with hidden patches in yellow, over the start of the text in blue."
         ax = ctx or plt.subplots(figsize=figsize, layout="constrained")[1]

@@ -139,7 +139,10 @@ class RenderedLearner(BunchLearner):
             shot.pixels = np.where(shot.hidden, np.uint8(255), shot.pixels)
         return list(map(Reconstruction, given, predicted))
 
-    def reconstruct(self, text: object) -> Reconstruction:
+    def reconstruct(
+        self,
+        text: object,  # A document, or its start
+    ) -> Reconstruction:
         "Draw and mask the first screenshot of `text` as validation would, and have the model restore it."
         if not len(item := as_text_item(text)):
             raise ValueError("There is no text to reconstruct")
@@ -181,7 +184,7 @@ def reference_model(dls: DataLoaders, **sizes: StackSize) -> nn.Module:
 
 
 def rendered_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `RenderedTextBlock`
     model: ModelName | nn.Module | None = None,  # A published size, or any module; a small model if left out
     **learner_options: Any,  # For fastai's `Learner`
 ) -> RenderedLearner:

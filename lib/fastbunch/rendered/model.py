@@ -47,14 +47,14 @@ class MaskedScreenshotLM(nn.Module):
 
     def __init__(
         self,
-        vocab_size: int,
+        vocab_size: int,  # How many ids there are
         *,
         n_patches: int,  # The most in a screenshot
         length: int,  # The most tokens in a row
-        patch_size: tuple[int, int] = (16, 16),
-        encoder: StackSize = _ENCODER,
-        pixel_decoder: StackSize = _PIXEL_DECODER,
-        text_decoder: StackSize = _TEXT_DECODER,
+        patch_size: tuple[int, int] = (16, 16),  # Height and width, in pixels
+        encoder: StackSize = _ENCODER,  # Reads the visible patches
+        pixel_decoder: StackSize = _PIXEL_DECODER,  # Repaints the hidden ones
+        text_decoder: StackSize = _TEXT_DECODER,  # Spells the text
     ) -> None:
         super().__init__()
         self.encoder, self.pixel_decoder = Stack(encoder, "vit"), Stack(pixel_decoder, "vit")
@@ -71,14 +71,23 @@ class MaskedScreenshotLM(nn.Module):
         for name, size in ("places", width), ("pixel_places", pixel_width):
             self.register_buffer(name, pad(grid_positions(n_patches, size), (0, 0, 1, 0)), persistent=False)
 
-    def encode(self, patches: Tensor, attention: Tensor, patch_mask: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(
+        self,
+        patches: Tensor,  # uint8, as the loader gives them
+        attention: Tensor,  # Which patches count
+        patch_mask: Tensor,  # Which are hidden
+    ) -> tuple[Tensor, Tensor]:
         "The states of a first, extra place and of each patch, and which of them are visible."
         x = self.project(_ink(patches))
         x = torch.cat([self.first.expand(len(x), 1, -1), x], 1)
         visible = pad(attention.bool() & ~patch_mask.bool(), (1, 0), value=True)
         return self.encoder(x + self.places[: x.shape[1]], visible), visible
 
-    def read(self, encoded: tuple[Tensor, Tensor], ids: Tensor) -> Tensor:
+    def read(
+        self,
+        encoded: tuple[Tensor, Tensor],  # From `encode`
+        ids: Tensor,  # The text so far
+    ) -> Tensor:
         "The logits of the token after each of `ids`."
         x = self.tokens(ids) * self.tokens.embedding_dim**0.5 + self.token_places.weight[: ids.shape[1]]
         return linear(self.text_decoder(x, source=encoded), self.tokens.weight) * 0.5
@@ -101,7 +110,13 @@ _LLAMA = StackSize(2, 96, 4, 192)
 class CausalScreenshotLM(nn.Module):
     "Predicts the next patch or token. It takes `(patches, ids, attention)`, or `(ids, attention)` for text alone."
 
-    def __init__(self, vocab_size: int, *, patch_size: tuple[int, int] = (16, 16), size: StackSize = _LLAMA) -> None:
+    def __init__(
+        self,
+        vocab_size: int,  # How many ids there are
+        *,
+        patch_size: tuple[int, int] = (16, 16),  # Height and width, in pixels
+        size: StackSize = _LLAMA,  # Of the transformer
+    ) -> None:
         super().__init__()
         n_values, self.stack, width = patch_size[0] * patch_size[1], Stack(size, "llama"), size[1]
         self.tokens, self.head = _embedding(vocab_size, width), nn.Linear(width, vocab_size, bias=False)

@@ -158,11 +158,11 @@ def draw_text(
 
 
 def render_text(
-    text: str,
+    text: str,  # In any script that the fonts cover
     *,
     width: int = 512,  # In pixels, like the other sizes
-    height: int = 256,
-    font_size: float = 12,
+    height: int = 256,  # In pixels; a single line makes a strip
+    font_size: float = 12,  # In pixels
     font: FontSource | Sequence[FontSource] | None = None,  # Paths or family names, tried in order before DejaVu Sans
     line_height: int | None = None,  # 1.3 times `font_size` if left out
     errors: Errors = "warn",  # "raise" stops if a glyph is missing or ink is clipped

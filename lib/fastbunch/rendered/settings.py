@@ -39,8 +39,8 @@ class Layout:
 class Patches:
     "How the image is cut up."
 
-    height: int = 16
-    width: int = 16
+    height: int = 16  # Of a patch, in pixels
+    width: int = 16  # Likewise
     attend_blank: bool = False  # Attend to the blank patches after the text too
     end_marker: bool = False  # The patch after the text is black; room is kept for it
     dither: bool = False  # Black and white pixels only

@@ -66,7 +66,10 @@ def _split(items: StrokeItemList, by_writer: bool | None, valid_pct: float, seed
     return grouped_split(ItemList.from_records(records), valid_pct, seed)
 
 
-def writer_splitter(valid_pct: float = 0.1, seed: int = 0) -> Callable[[StrokeItemList], tuple[list[int], list[int]]]:
+def writer_splitter(
+    valid_pct: float = 0.1,  # The share that is held out
+    seed: int = 0,  # For the choice of writers
+) -> Callable[[StrokeItemList], tuple[list[int], list[int]]]:
     "A splitter that keeps each writer on one side. Items that name no writer are split one by one."
     return partial(_split, by_writer=True, valid_pct=valid_pct, seed=seed)
 

@@ -84,11 +84,11 @@ class EncodeStrokes(Transform):
     def __init__(
         self,
         *,
-        vocab: Sequence[str] | None = None,
-        std: float | None = None,
-        grow_vocab: bool = False,
-        max_len: int | None = None,
-        cut: Cut = "lift",
+        vocab: Sequence[str] | None = None,  # The characters, by id
+        std: float | None = None,  # What offsets are divided by
+        grow_vocab: bool = False,  # Add new characters to `vocab`
+        max_len: int | None = None,  # The most points in a row
+        cut: Cut = "lift",  # At a pen "lift", or "proportional"
     ) -> None:
         super().__init__()
         check_choice("cut", cut, get_args(Cut))
@@ -111,7 +111,10 @@ class EncodeStrokes(Transform):
     def setups(self, items: Any) -> None:
         self.adapt(pack_strokes(list(items)))
 
-    def adapt(self, items: StrokeItemList) -> None:
+    def adapt(
+        self,
+        items: StrokeItemList,  # The training items
+    ) -> None:
         "Work out whatever was not given, from those of `items` that the vocabulary can spell."
         if self.grow_vocab or not self.vocab:
             codes, starts, counts = items.column("text")
@@ -126,27 +129,39 @@ class EncodeStrokes(Transform):
             count = max(2 * int(kept.lengths.sum()), 1)
             self.std = math.sqrt(max(squares / count - (total / count) ** 2, 0)) or 1.0
 
-    def ids_of(self, codes: np.ndarray) -> np.ndarray:
+    def ids_of(
+        self,
+        codes: np.ndarray,  # Unicode code points
+    ) -> np.ndarray:
         "The id of each code point, or -1."
         known = code_points(self.vocab)
         table = np.full(int(known.max(initial=0)) + 2, -1, np.int32)
         table[known] = np.arange(len(known))
         return table.take(codes, mode="clip")
 
-    def can_spell(self, items: StrokeItemList) -> np.ndarray:
+    def can_spell(
+        self,
+        items: StrokeItemList,  # From `read_strokes`
+    ) -> np.ndarray:
         "For each item, whether the vocabulary has all its characters."
         codes, starts, counts = items.column("text")
         unknown = np.flatnonzero(self.ids_of(codes) < 0)
         return unknown.searchsorted(starts) == unknown.searchsorted(starts + counts)
 
-    def spell(self, text: str) -> np.ndarray:
+    def spell(
+        self,
+        text: str,  # The characters to look up
+    ) -> np.ndarray:
         "The ids of `text`. Raises `DataError` for characters outside the vocabulary."
         ids = self.ids_of(code_points(text))
         if unknown := "".join(dict.fromkeys(text[place] for place in np.flatnonzero(ids < 0))):
             raise DataError(f"the vocabulary lacks {unknown!r}")
         return ids
 
-    def sizes(self, items: StrokeItemList) -> tuple[np.ndarray, np.ndarray]:
+    def sizes(
+        self,
+        items: StrokeItemList,  # From `read_strokes`
+    ) -> tuple[np.ndarray, np.ndarray]:
         "How many points and how many characters of each item are kept."
         (offsets, starts, lengths), (codes, firsts, counts) = items.column("offsets"), items.column("text")
         if self.max_len is None:

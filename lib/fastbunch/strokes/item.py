@@ -28,11 +28,11 @@ class StrokeItem(Item):
 
     def __init__(
         self,
-        offsets: npt.ArrayLike,
-        text: str = "",
+        offsets: npt.ArrayLike,  # A row for each point
+        text: str = "",  # What the ink says
         *,
         writer: str = "",  # Empty if unknown
-        source: str = "",
+        source: str = "",  # Where it came from, for messages
     ) -> None:
         self.offsets = as_numbers(offsets, 3).astype(np.float32)
         if not are_flags(self.offsets[:, 2]):
@@ -45,10 +45,10 @@ class StrokeItem(Item):
     def from_strokes(
         cls,
         strokes: Iterable[npt.ArrayLike],  # Each has `(x, y)` points, with y upward
-        text: str = "",
+        text: str = "",  # What the ink says
         *,
-        writer: str = "",
-        source: str = "",
+        writer: str = "",  # Who wrote it, for `writer_splitter`
+        source: str = "",  # Where it came from, for messages
     ) -> Self:
         "The item that has exactly these points."
         return cls(to_offsets(as_strokes(strokes)), text, writer=writer, source=source)
@@ -68,13 +68,21 @@ class StrokeItem(Item):
         "An array of `(x, y)` points for each stroke."
         return to_strokes(self.offsets)
 
-    def to_svg(self, path: FilePath) -> Path:
+    def to_svg(
+        self,
+        path: FilePath,  # The file to write
+    ) -> Path:
         "Write an SVG file with a path for each stroke, and return its path."
         with atomic_write(path) as file:
             file.write(self._repr_svg_().encode())
         return Path(path)
 
-    def to_png(self, path: FilePath, *, dpi: int = 150) -> Path:
+    def to_png(
+        self,
+        path: FilePath,  # The file to write
+        *,
+        dpi: int = 150,  # Pixels to the inch
+    ) -> Path:
         "Write a picture whose longer side is 8 inches, and return its path."
         strokes = self.to_strokes()
         extent = np.ptp(np.concatenate(strokes or [np.zeros((1, 2))]), axis=0)
@@ -91,8 +99,8 @@ class StrokeItem(Item):
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
-        figsize: tuple[float, float] = (8, 1.8),
+        title: str | None = None,  # Shown above the picture
+        figsize: tuple[float, float] = (8, 1.8),  # In inches
     ) -> Axes:
         "Draw the ink, with the text beneath it."
         ax = draw_ink(self.to_strokes(), ctx or plt.subplots(figsize=figsize, layout="constrained")[1])

@@ -98,7 +98,7 @@ class StrokeLearner(BunchLearner):
         self,
         sample: object,  # A `StrokeItem` of one line, real or from `write`, or a file or a dict with one
         *,
-        figsize: tuple[float, float] = (8, 3.5),
+        figsize: tuple[float, float] = (8, 3.5),  # In inches
     ) -> Figure:
         "Draw where in its text the model looks at each point of `sample`."
         if not isinstance(self.model, StrokeLSTM):
@@ -112,7 +112,7 @@ class StrokeLearner(BunchLearner):
 
     def worst_items(
         self,
-        n: int = 6,
+        n: int = 6,  # How many items
         *,
         items: StrokeItemList | None = None,  # Which to score; the training and validation items if left out
     ) -> tuple[StrokeItemList, np.ndarray]:
@@ -135,11 +135,11 @@ class StrokeLearner(BunchLearner):
 
     def show_worst(
         self,
-        n: int = 6,
+        n: int = 6,  # How many items
         *,
         items: StrokeItemList | None = None,  # As for `worst_items`
-        ncols: int = 2,
-        figsize: tuple[float, float] | None = None,
+        ncols: int = 2,  # Pictures side by side
+        figsize: tuple[float, float] | None = None,  # In inches
     ) -> StrokeItemList:
         "Draw the worst items with their places and losses, and return them for `reject_strokes`."
         worst, losses = self.worst_items(n, items=items)
@@ -149,7 +149,7 @@ class StrokeLearner(BunchLearner):
 
 # %% ../../../nbs/api/strokes/17_learner.ipynb #cfed64f3
 def stroke_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `StrokeBlock`
     model: nn.Module | None = None,  # A small `StrokeLSTM` if left out; one that lacks characters is copied and grown
     *,
     clip: float | None = 1.0,  # The greatest norm of the gradient; None turns clipping off

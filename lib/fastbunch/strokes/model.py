@@ -50,12 +50,21 @@ class StrokeLSTM(nn.Module):
             self.head.bias[0] = -3  # The pen seldom lifts
 
     @classmethod
-    def paper(cls, vocab: Sequence[str], *, pace: float = 20.0) -> Self:
+    def paper(
+        cls,
+        vocab: Sequence[str],  # The characters, by id
+        *,
+        pace: float = 20.0,  # About how many points a character takes
+    ) -> Self:
         "The size in the paper: three layers of 400 cells, 20 Gaussians in the output and 10 in the window."
         return cls(vocab, width=400, depth=3, n_gaussians=20, n_windows=10, pace=pace)
 
     def advance(
-        self, x: Tensor, c: Tensor, c_mask: Tensor, state: StrokeState | None = None
+        self,
+        x: Tensor,  # `(batch, time, 3)` offsets
+        c: Tensor,  # The one-hot text
+        c_mask: Tensor,  # Which of its characters are real
+        state: StrokeState | None = None,  # From the call before, to carry on
     ) -> tuple[Tensor, Tensor, StrokeState]:
         "Read more points. Returns the output, φ of shape `(batch, time, characters + 1)`, and the new state."
         x = x.transpose(0, 1)
@@ -72,7 +81,10 @@ class StrokeLSTM(nn.Module):
     def forward(self, x: Tensor, c: Tensor, c_mask: Tensor) -> Tensor:
         return self.advance(x, c, c_mask)[0]
 
-    def with_vocab(self, vocab: Sequence[str]) -> Self:
+    def with_vocab(
+        self,
+        vocab: Sequence[str],  # The old characters, and the new ones
+    ) -> Self:
         "A copy for a larger vocabulary, which treats the characters that it knew just as before."
         chars = "".join(vocab)
         if lost := "".join(char for char in self.vocab if char not in chars):

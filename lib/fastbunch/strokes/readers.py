@@ -70,7 +70,13 @@ class StrokeItemList(ItemList[StrokeItem]):
         "The sources that a review list kept out."
         return list(self._store.meta.get("rejected", ()))
 
-    def show(self, max_n: int = 6, *, ncols: int = 2, figsize: tuple[float, float] | None = None) -> None:
+    def show(
+        self,
+        max_n: int = 6,  # The most items to draw
+        *,
+        ncols: int = 2,  # Pictures side by side
+        figsize: tuple[float, float] | None = None,  # In inches
+    ) -> None:
         "Draw the first items under their file names."
         first = self[:max_n]
         show_grid(list(first), [os.path.basename(source) for source in first.sources], ncols=ncols, figsize=figsize)
@@ -168,7 +174,7 @@ def demo_items(
     n: int = 4000,  # How many lines
     *,
     letters: str = ascii_lowercase,  # What the texts are made of, beside spaces
-    seed: int = 0,
+    seed: int = 0,  # The same seed gives the same items
 ) -> StrokeItemList:
     "Synthetic cursive: short lines of random letters in the Hershey script font."
     lines = enumerate(synthetic_lines(n, letters, seed))

@@ -109,7 +109,9 @@ class RandomJitter(_Augmentation):
         return offsets + noise.diff(dim=1, prepend=noise[:, :1])
 
 # %% ../../../nbs/api/strokes/10_transforms.ipynb #527498b7
-def original_layout(batch: Batch) -> Batch:
+def original_layout(
+    batch: Batch,  # From the block's loader
+) -> Batch:
     "`(x, c, c_mask, y, mask)` as `(x, y, mask, c, c_mask)`."
     x, c, c_mask, y, mask = batch
     return x, y, mask, c, c_mask

@@ -23,23 +23,23 @@ Backbone = Literal["random", "pretrained", "pretrained_huggingface"]
 class MaskedLMConfig:
     "Describes a masked language model. `mlm_learner` takes the first five fields from the tokenizer instead."
 
-    vocab_size: int = 50265
-    start_token: int = 0
-    end_token: int = 2
-    pad_token: int = 1
-    mask_token: int = 50264
-    embedding_dimension: int = 768
-    mlp_ratio: int = 4
-    num_transformer_blocks: int = 12
-    num_attention_heads: int = 12
+    vocab_size: int = 50265  # How many ids there are
+    start_token: int = 0  # The id that opens a row
+    end_token: int = 2  # The id that closes it
+    pad_token: int = 1  # The id that fills it up
+    mask_token: int = 50264  # The id of a hidden token
+    embedding_dimension: int = 768  # The width of the hidden states
+    mlp_ratio: int = 4  # How many times wider the feed-forward layers are
+    num_transformer_blocks: int = 12  # The depth
+    num_attention_heads: int = 12  # Must divide the width
     layer_norm_eps: float = 1e-6  # The published RoBERTa was trained with 1e-5
-    hidden_dropout_p: float = 0.1
-    attention_dropout_p: float = 0.1
+    hidden_dropout_p: float = 0.1  # Dropout on hidden states
+    attention_dropout_p: float = 0.1  # Dropout on attention weights
     context_length: int = 512  # The most tokens in a row
     max_position_embeddings: int = 512  # Not used; `context_length` decides
     masking_prob: float = 0.15  # If changed, `mlm_learner` hands it on to the loaders
     hf_model_name: str = "deepset/roberta-base-squad2"  # A hub name or a folder
-    pretrained_backbone: Backbone = "pretrained"
+    pretrained_backbone: Backbone = "pretrained"  # Local weights; or "random", or "pretrained_huggingface"
     path_to_pretrained_weights: FilePath | None = None  # A safetensors file, or a folder with `model.safetensors`
 
     def __post_init__(self) -> None:
@@ -60,7 +60,10 @@ class MaskedLMConfig:
         "Every field as plain data. `MaskedLMConfig(**fields)` is the inverse."
         return {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in asdict(self).items()}
 
-    def for_tokenizer(self, tokenizer: FastTokenizer) -> Self:
+    def for_tokenizer(
+        self,
+        tokenizer: FastTokenizer,  # A fast tokenizer with a mask token
+    ) -> Self:
         "A copy with the vocabulary size and the special ids of `tokenizer`."
         vocabulary = vocabulary_of(tokenizer)
         return replace(

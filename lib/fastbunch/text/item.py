@@ -41,10 +41,10 @@ class TextItem(Item):
 
     def __init__(
         self,
-        text: str = "",
+        text: str = "",  # Empty if there are `ids`
         *,
         ids: npt.ArrayLike | None = None,  # One row of a token array, special tokens included
-        source: str = "",
+        source: str = "",  # Where it came from, for messages
         parts: Sequence[Part] | None = None,  # `text` in stretches, each with the colour that `show` puts behind it
     ) -> None:
         if not isinstance(text, str):
@@ -73,8 +73,8 @@ class TextItem(Item):
         self,
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
-        title: str | None = None,
-        figsize: tuple[float, float] = (8, 1.8),
+        title: str | None = None,  # Shown above the picture
+        figsize: tuple[float, float] = (8, 1.8),  # In inches
     ) -> Axes:
         "Draw the start of the text, with its marks."
         plain = self.text[:20_000] if self.ids is None else " ".join(map(str, self.ids[:4000]))

@@ -120,7 +120,10 @@ class MaskedLMLearner(BunchLearner):
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
         super().show_results(dl=dl.new(bs=max_n), max_n=max_n, **options)
 
-    def save_pretrained(self, folder: FilePath) -> Path:
+    def save_pretrained(
+        self,
+        folder: FilePath,  # Made if it is missing
+    ) -> Path:
         "Write the model and the tokenizer for transformers' Auto classes, and for `qa_learner`. Returns `folder`."
         model, path = self.model, Path(folder).expanduser()
         if not isinstance(model, MaskedLM):
@@ -172,7 +175,7 @@ def _check_sizes(model: MaskedLM, dls: DataLoaders) -> None:
 
 # %% ../../../nbs/api/text/16_learner.ipynb #fb216368
 def mlm_learner(
-    dls: DataLoaders,
+    dls: DataLoaders,  # Of a `MaskedTextBlock`
     model: MaskedLMConfig | FilePath | nn.Module | None = None,  # Also a hub name; a small RoBERTa if left out
     **learner_options: Any,  # For fastai's `Learner`
 ) -> MaskedLMLearner:

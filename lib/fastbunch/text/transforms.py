@@ -138,12 +138,12 @@ class MaskTokens(Transform):
 
     def __init__(
         self,
-        tokenizer: object,
+        tokenizer: object,  # Gives the special ids
         *,
-        masking_prob: float = 0.15,
-        mask_share: float = 0.8,
-        random_share: float = 0.1,
-        whole_word: bool = False,
+        masking_prob: float = 0.15,  # The chance that a token is selected
+        mask_share: float = 0.8,  # Of those, the share that is masked
+        random_share: float = 0.1,  # And the share that becomes a random token
+        whole_word: bool = False,  # Select words instead of tokens
     ) -> None:
         super().__init__()
         check_chances(masking_prob, mask_share, random_share)
