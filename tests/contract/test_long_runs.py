@@ -24,15 +24,15 @@ def fit_with_checkpoints(case, source, folder, kill):
     callbacks = [CheckpointCallback(folder, every_steps=steps + 1), seen, *case.long_run_callbacks()]
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(3, cbs=callbacks + [Kill(steps + 3)] * kill)
-    return outcome(learn), len(seen.rows), steps
+    return outcome(learn), seen.rows, steps
 
 
 def test_a_killed_run_ends_with_the_same_weights(case, source, tmp_path):
-    _, [(unbroken, _, steps)] = in_processes(fit_with_checkpoints, case, source, "unbroken", False)
+    _, [(unbroken, all_rows, steps)] = in_processes(fit_with_checkpoints, case, source, "unbroken", False)
     assert in_processes(fit_with_checkpoints, case, source, "killed", True)[0] == [-signal.SIGKILL]
     moved = shutil.move(source, tmp_path / "elsewhere")
-    _, [(resumed, steps_done, _)] = in_processes(fit_with_checkpoints, case, moved, "killed", False)
-    assert steps > 2 and steps_done == 2 * steps - 1 and identical(resumed, unbroken)
+    _, [(resumed, rows, _)] = in_processes(fit_with_checkpoints, case, moved, "killed", False)
+    assert steps > 2 and rows == all_rows[steps + 1 :] and identical(resumed, unbroken)
 
 
 def fit_shared(case, source, bs):
@@ -81,8 +81,8 @@ def test_gradients_accumulate_over_rows(learn):
         def after_step(self):
             self.taken += 1
 
-    learn.fit(2, cbs=[GradientAccumulation(8), steps := Steps()])
-    assert steps.taken == len(learn.dls.train)
+    learn.fit(2, cbs=[GradientAccumulation(8), steps := Steps(), seen := Seen()])
+    assert steps.taken == len(seen.rows) // 2 > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -136,10 +136,12 @@ def survey(items: ItemList) -> dict[str, Any]:
     "The facts that `check` gives for every pipeline."
     values, starts, lengths = items.column("source")
     sources = [values[start:][:n].tobytes().decode(errors="replace") for start, n in zip(starts, lengths, strict=True)]
-    folders = Counter(os.path.basename(os.path.dirname(source)) for source in sources)
+    counts = Counter(map(os.path.dirname, sources))
+    shared = len(os.path.commonprefix([Path(folder).parts for folder in counts]))
+    folders = {Path(*Path(folder).parts[shared:]).as_posix(): count for folder, count in counts.most_common()}
     return {
         "items": len(items),
         "groups": len(np.unique(groups_of(items))),
-        **({"folders": dict(folders.most_common())} if len(folders) > 1 else {}),
+        **({"folders": folders} if len(folders) > 1 else {}),
         "duplicates": [[sources[i] for i in indices] for indices in duplicates(items)],
     }

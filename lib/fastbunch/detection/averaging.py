@@ -128,6 +128,7 @@ class WeightAverage(Callback):
         return {"average": average, **{name: getattr(self, name) for name in names}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name != "average"})
+        for name in state.keys() - {"average"}:
+            setattr(self, name, state[name])
         if state["average"] is not None:
             self._start().load_state_dict(state["average"])

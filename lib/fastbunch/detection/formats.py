@@ -127,7 +127,9 @@ def parse_coco(source: str, data: Any, report: Report) -> list[Entry]:
     if annotations and not any(isinstance(each, dict) and "bbox" in each for each in annotations):
         raise DataError('no annotation has a "bbox"')
     names: dict[str, str] = {}
-    ids, mirror, used = {}, [], {_key(each.get("category_id")) for each in annotations if isinstance(each, dict)}
+    ids: dict[str, Any] = {}
+    mirror: list[int] = []
+    used = {_key(each.get("category_id")) for each in annotations if isinstance(each, dict)}
     for place, category in enumerate(data.get("categories") or []):
         with skipping(f"{source}#category-{place}", report):
             name, key = class_name(category["name"]), _key(category["id"])
@@ -194,7 +196,7 @@ _COLUMNS = {
     "split": "split subset set",
 }
 _BOXES: dict[tuple[str, ...], Callable[..., list[float]]] = {
-    ("xmin", "ymin", "xmax", "ymax"): lambda *corners: list(corners),
+    ("xmin", "ymin", "xmax", "ymax"): lambda left, top, right, bottom: [left, top, right, bottom],
     ("cx", "cy", "w", "h"): lambda x, y, w, h: _corners(x - w / 2, y - h / 2, w, h),
     ("x", "y", "w", "h"): _corners,
 }

@@ -45,7 +45,7 @@ class Truth(NamedTuple):
 def clip_boxes(boxes: np.ndarray, size: Size) -> tuple[np.ndarray, np.ndarray]:
     "`boxes` within a picture of `size`, and which of them still have an area."
     clipped = boxes.clip(0, [*size, *size])
-    return clipped, (clipped[:, 2:] > clipped[:, :2]).all(1)
+    return clipped, np.all(clipped[:, 2:] > clipped[:, :2], axis=1)
 
 
 def _per_box(name: str, values: Any, dtype: type, n: int, *shape: int) -> np.ndarray:
@@ -134,9 +134,9 @@ class DetectionItem(Item):
     def replace(self, **changes: Any) -> Self:
         "A copy with other values for some of the constructor's arguments."
         names = "boxes", "names", "scores", "crowd", "areas", "keypoints", "image_id", "split", "source"
-        own = {name: getattr(self, name) for name in names} | {"masks": self.outlines}
+        own: dict[str, Any] = {name: getattr(self, name) for name in names} | {"masks": self.outlines}
         own |= {} if "image" in changes else {"image": self.picture, "size": self.size}
-        item = type(self)(**own | ({"areas": None} if "boxes" in changes else {}) | changes)
+        item = type(self)(**{**own, **({"areas": None} if "boxes" in changes else {}), **changes})
         item.written = self.written
         return item
 
@@ -188,7 +188,8 @@ class DetectionItem(Item):
                 tag = {"facecolor": color, "pad": 0.5, "linewidth": 0}
                 ax.text(left, top, text, color="white", size=6, va="bottom", bbox=tag, clip_on=True, parse_math=False)
             if self.keypoints is not None:
-                ax.scatter(*self.keypoints[i, self.keypoints[i, :, 2] > 0, :2].T, s=6, color=color)
+                xs, ys = self.keypoints[i, self.keypoints[i, :, 2] > 0, :2].T
+                ax.scatter(xs, ys, s=6, color=color)
         ax.set(xlim=(0, self.size[0]), ylim=(self.size[1], 0), xticks=[], yticks=[])
         if title:
             ax.set_title(title, parse_math=False)

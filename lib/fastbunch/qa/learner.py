@@ -84,7 +84,7 @@ class QALearner(BunchLearner):
     def answer(self, question: str, passage: str, *, n_best: None = None, **options: Any) -> Answer: ...
     @overload
     def answer(self, question: str, passage: str, *, n_best: int, **options: Any) -> list[Answer]: ...
-    def answer(
+    def answer(  # type: ignore[misc]
         self,
         question: str,  # Must not be blank
         passage: str,  # Of any length

@@ -51,8 +51,8 @@ class Face:
         painter.extents = hb.RasterExtents(left, top - size[1], *size, 0)
         painter.paint_glyph(self.shaping, glyph)
         layers = painter.render()
-        picture = Image.frombytes("RGBa", size, bytes(layers.buffer), "raw", "BGRa", layers.extents.stride, -1)
-        return _ink_of(picture), left, top
+        painted = Image.frombytes("RGBa", size, bytes(layers.buffer), "raw", "BGRa", layers.extents.stride, -1)
+        return _ink_of(painted), left, top
 
     def rasterise(self, glyph: int) -> tuple[np.ndarray, int, int]:
         "The glyph's ink, and how far its left and its top are from the pen."
@@ -89,7 +89,7 @@ class Atlas:
         self.n_pixels = self.n_glyphs = 0
 
     def _add(self, ink: np.ndarray, left: int, top: int) -> int:
-        rows, columns = ink.any(1).nonzero()[0], ink.any(0).nonzero()[0]
+        rows, columns = np.flatnonzero(ink.any(1)), np.flatnonzero(ink.any(0))
         y, x = (rows[0], columns[0]) if len(rows) else (0, 0)
         height, width = (rows[-1] + 1 - y, columns[-1] + 1 - x) if len(rows) else (0, 0)
         paper = np.full((-(-height // TILE) * TILE, -(-width // BLOCK) * BLOCK), 255, np.uint8)

@@ -38,7 +38,7 @@ def finish_patches(painted: Painted, options: Patches) -> tuple[np.ndarray, np.n
         patches, inked = np.ascontiguousarray(patches[:, :, :n_patches]), inked[:, :n_patches].copy()
     flat = patches.reshape(bs, n_patches, options.height, options.width)
     if options.dither:
-        dithered = np.stack([Image.fromarray(image).convert("1").convert("L") for image in as_images(patches)])
+        dithered = np.array([Image.fromarray(image).convert("1").convert("L") for image in as_images(patches)])
         flat[inked] = as_patches(dithered, options.height, options.width).reshape(flat.shape)[inked]
     if options.end_marker:
         flat[rows, n_used - 1] = 0
@@ -83,7 +83,7 @@ def causal_rows(
     n_lead: int,  # How many ids come before the text if the image is not trimmed, which is how `context` counts
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The ids, attention and labels of rows that start with the start token and the image."
-    lead = np.array([special.start, *(() if seen is None else image_ids(*seen.shape[1:], special))])
+    lead = np.array([special.start, *(() if seen is None else image_ids(seen.shape[1], seen.shape[2], special))])
     targets = np.concatenate([np.tile(lead, (len(text), 1)), text], 1)
     ids, attention = np.where(targets == IGNORE, special.pad, targets), (targets != IGNORE).astype(np.int64)
     if seen is not None:

@@ -71,7 +71,7 @@ class RenderText(Transform):
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self.options = options | {"font": font_chain(options.get("font"))}
+        self.options: dict[str, Any] = {**options, "font": font_chain(options.get("font"))}
         render_text("", **self.options)  # Checks them
 
     def encodes(self, source: object) -> TensorImageBW:

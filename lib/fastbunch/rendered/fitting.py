@@ -6,7 +6,7 @@
 __all__ = ['Fitted', 'Pages', 'Fitter']
 
 # %% ../../../nbs/api/rendered/12_fitting.ipynb #0fb267ba
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -53,7 +53,7 @@ def _compose(
             if is_masked or not is_real:
                 continue
             for at in range(window.first[row, token], window.last[row, token]):
-                byte = np.int64(data[np.uint64(at)])
+                byte: Any = np.int64(data[np.uint64(at)])
                 if 32 <= byte < 128 and last >= 0 and not n_wanted:
                     line[np.uint64(n)], n, last = byte, n + 1, byte
                     continue

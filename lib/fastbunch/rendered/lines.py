@@ -200,9 +200,9 @@ def _draw(
                             _darken(sheet + (top + y) * stride + left + column, source + y * pitch + column)
     # A tile overlaps its neighbours, and reading pixels that were just written stalls. So they take turns.
     for k in range((n_waiting + 63) & -64):
-        n = np.uint64(k & -64 | (k & 7) << 3 | k >> 3 & 7)
-        if n < n_waiting:
-            to, source = targets[n], sources[n]
+        turn = np.uint64(k & -64 | (k & 7) << 3 | k >> 3 & 7)
+        if turn < n_waiting:
+            to, source = targets[turn], sources[turn]
             for y in range(TILE):
                 _darken(to + y * stride, source + y * BLOCK)
     return bottom, right, lost, missing

@@ -6,6 +6,7 @@
 __all__ = ['RenderedTextLoader']
 
 # %% ../../../nbs/api/rendered/14_loader.ipynb #50c6542f
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self, get_args
@@ -37,6 +38,7 @@ class _Press:
     def __init__(self, settings: Settings, tokenizer: FastTokenizer | None) -> None:
         self.settings, self.tokenizer, self.fitter = settings, tokenizer, Fitter(settings)
         self.report, self.reported = Report(), [set[str]() for _ in range(3)]
+        self.lock = threading.Lock()  # The glyphs and words are shared, and a thread may be building the next batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Press, (self.settings, self.tokenizer)
@@ -111,7 +113,7 @@ class RenderedTextLoader(PlannedDL):
             raise ValueError("mode='text' draws nothing, so it cannot be the input of another block")
         if tokenizer is None and is_first and len(dataset.tls) == 1:
             tokenizer = fit_tokenizer(dataset.tls[0], vocab_size)
-        self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
+        self.tokenizer: Any = None if tokenizer is None else load_tokenizer(tokenizer)
         self._latest: tuple[Any, np.ndarray, _Tables] | None = None
         self._press: Any = _Press(self.settings, self.tokenizer) if is_first else None
         super().__init__(dataset, bs, **options)
@@ -176,7 +178,8 @@ class RenderedTextLoader(PlannedDL):
             documents = self._documents(items)
         overflow = settings.tokens.overflow or ("drop" if documents.are_rows else "continue")
         is_paged = self.alone and overflow != "drop"
-        pages = self._press.fitter.paginate(documents, keys, augment=self.training) if is_paged else None
+        with self._press.lock:
+            pages = self._press.fitter.paginate(documents, keys, augment=self.training) if is_paged else None
         self._latest = values, places, _Tables(documents, keys, pages)
         return self._latest[2]
 
@@ -219,10 +222,11 @@ class RenderedTextLoader(PlannedDL):
         if settings.mode == "text":
             text = self._text(documents, which, offsets, pages.counts)
             return causal_rows(text, None, self.special_ids, settings.tokens.context, 1)
-        fitted = fitter.fit(documents, pages, keys, mask=self.alone, augment=self.training)
-        painted = fitter.renderer.paint(fitted.lines)
-        patches, attention, inked = finish_patches(painted, settings.patches)
-        self._press.note(documents, pages, fitted, painted, self.errors)
+        with self._press.lock:
+            fitted = fitter.fit(documents, pages, keys, mask=self.alone, augment=self.training)
+            painted = fitter.renderer.paint(fitted.lines)
+            patches, attention, inked = finish_patches(painted, settings.patches)
+            self._press.note(documents, pages, fitted, painted, self.errors)
         if not self.alone:
             return patches, attention
         if settings.mode == "causal":
@@ -236,7 +240,7 @@ class RenderedTextLoader(PlannedDL):
         if settings.tokens.overflow == "label":
             window, counts = documents.window(which, offsets, pages.counts), pages.counts
         text = packed_left(window.ids, window.is_drawn & (np.arange(window.ids.shape[1]) < counts[:, None]))
-        row_keys = scramble(scramble(keys[which], offsets.astype(np.uint64)), np.uint64([0]))
+        row_keys = scramble(scramble(keys[which], offsets.astype(np.uint64)), np.zeros(1, np.uint64))
         hidden = hide_patches(inked, float(settings.masking.patches), settings.masking.max_span or 0, row_keys)
         return patches, attention, hidden, *decoder_rows(text, self.special_ids)
 

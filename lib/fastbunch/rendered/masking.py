@@ -39,7 +39,7 @@ def mask_tokens(keys: np.ndarray, offsets: np.ndarray, n_tokens: int, chance: fl
 
 
 @njit(cache=True)
-def _below(key: np.uint64, count: int, limit: int) -> int:
+def _below(key: np.uint64, count: int, limit: int) -> np.int64:
     return np.int64(_scramble(key, np.uint64(count)) >> np.uint64(33)) * limit >> 31
 
 # %% ../../../nbs/api/rendered/10_masking.ipynb #a670f608

@@ -196,4 +196,5 @@ def make_settings(preset: Preset | None = None, **given: Any) -> Settings:
     options = PRESETS.get(preset or "", {}) | {name: value for name, value in given.items() if value is not None}
     if options.get("mode", "masked") != "masked":
         options.setdefault("masking", Masking(patches=0))
-    return Settings(**options | {"font": font_chain(options.get("font"))})
+    options["font"] = font_chain(options.get("font"))
+    return Settings(**options)
