@@ -152,14 +152,14 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
     return met
 
 
-def trial(items: DetectionItemList, seed: int, device: str, *, callbacks: bool, augment: bool = True) -> list[float]:
+def trial(items: DetectionItemList, seed: int, device: str, callbacks: bool, augment: bool | str) -> list[float]:
     """AP, AP50 and CPU seconds. The test split is first seen after training, so no epoch is chosen by it."""
     torch.manual_seed(seed)
     options = {"bs": 8, "size": SMALL, "valid_pct": 0, "seed": seed, "augment": augment, "device": device}
     with one_core():
         started = time.process_time()
         dls = DetectionDataBunch.from_source(items, **options)
-        learn = detection_learner(dls, cbs=deim_schedule("short") if callbacks else None)
+        learn = detection_learner(dls, cbs=deim_schedule() if callbacks else None)
         with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(EPOCHS)
             seconds = time.process_time() - started
@@ -183,15 +183,19 @@ def small_d_fine(items: DetectionItemList, device: str) -> bool:
 def learning(data: Data, device: str) -> list[bool]:
     items, met = read_detection(data[0]), []
     print(f"\nThe default model, {EPOCHS} epochs on BCCD's trainval at {SMALL[1]}×{SMALL[0]}, scored on its test split")
-    for name, is_on in [("DEIM's schedule", True), ("No callbacks or augmentation", False)]:
-        runs = [trial(items, seed, device, callbacks=is_on, augment=is_on) for seed in range(3)]
+    for name, callbacks, augment in [
+        ("The callbacks, with flips", True, "flip"),
+        ("No callbacks, with flips", False, "flip"),
+        ("The callbacks, with the block's whole recipe", True, True),
+    ]:
+        runs = [trial(items, seed, device, callbacks, augment) for seed in range(3)]
         ap, ap50, seconds = zip(*runs, strict=True)
         each = ", ".join(f"{a:.3f}/{b:.3f}" for a, b in zip(ap, ap50, strict=True))
         print(
             f"{name}: AP {mean(ap):.3f}, AP50 {mean(ap50):.3f} ({each}), at most {max(seconds):.0f} s of CPU",
             flush=True,
         )
-        if is_on:
+        if not met:
             met = [mean(ap) >= 0.52, mean(ap50) >= 0.87, max(seconds) <= SECONDS]
             print(
                 "Targets AP 0.52: {}; AP50 0.87: {}; {} s: {}".format(*map(verdict, met[:2]), SECONDS, verdict(met[2]))

@@ -9,7 +9,7 @@ __all__ = ['DetectionBlock', 'dataset_splitter', 'DetectionDataBunch']
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from fastai.data.block import TransformBlock
@@ -33,7 +33,7 @@ class DetectionBlock(TransformBlock):
         size: int | tuple[int, int] = 640,  # One side, or (height, width)
         fit: Fit = "stretch",  # Or "letterbox", which keeps the aspect ratio between black bars
         vocab: Sequence[str] | Mapping[str, Any] | None = None,  # Names, or names with ids; from the data if left out
-        augment: bool = True,  # False turns the next five off
+        augment: bool | Literal["flip"] = True,  # False turns the next five off; "flip" keeps the last, for short runs
         mosaic: float = 0.5,  # The probability of a mosaic of four images
         color: float = 0.5,  # That of each change: brightness, contrast, saturation, hue and channel order
         zoom_out: float = 0.5,  # That of a black canvas up to four times as wide
@@ -47,6 +47,7 @@ class DetectionBlock(TransformBlock):
         errors: Errors = "warn",  # "raise" stops if a class is outside the vocabulary
     ) -> None:
         check_choice("errors", errors, get_args(Errors))
+        check_choice("augment", augment, (True, False, "flip"))
         if not 0 <= cache_gb < math.inf:
             raise ValueError(f"cache_gb must be a finite number of at least 0, not {cache_gb!r}")
         recipe = Recipe(mosaic, color, zoom_out, crop, flip)
@@ -56,7 +57,7 @@ class DetectionBlock(TransformBlock):
             dl_type=DetectionLoader,
             dls_kwargs={
                 "encoder": EncodeDetection(size, fit=fit, vocab=vocab),
-                "recipe": recipe if augment else Recipe(),
+                "recipe": Recipe(flip=flip) if augment == "flip" else recipe if augment else Recipe(),
                 "extras": [name for name, wanted in zip(EXTRAS, (masks, keypoints, areas), strict=True) if wanted],
                 "cache_gb": cache_gb,
                 "errors": errors,

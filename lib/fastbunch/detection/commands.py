@@ -36,7 +36,7 @@ def read(
 ) -> DetectionItemList:
     "The annotated images in `sources`, or the built-in synthetic scenes of digits."
     if not sources:
-        return demo_items()
+        return demo_items(600)
     return read_detection(sources, images=images, errors=errors, limits=limits)
 
 
@@ -77,6 +77,7 @@ def train(
     size: str | None = None,  # one side, or WIDTHxHEIGHT; if left out, the images' shape up to 256, or 640 with --model
     fit: Fit = "stretch",  # "letterbox" keeps the aspect ratio
     model: str | None = None,  # a name on the hub, a folder, or d_fine, deimv2, rt_detr or detr for a small new one
+    recipe: bool | None = None,  # mosaics, colour, zooming out and crops; if left out, only with --model
     flip: bool = True,  # mirror half of the training images; the built-in digits never are
     schedule: bool = True,  # follow DEIM's stages, with mixup, multi-scale training and a weight average
 ) -> list[Path]:
@@ -85,8 +86,10 @@ def train(
     items = read()
     flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
     shape = shape or _usual_size(items, 640 if model else 256)
-    dls = DetectionDataBunch.from_source(items, bs=bs, **run.data_options, size=shape, fit=fit, flip=flips)
-    learn = detection_learner(dls, model, cbs=deim_schedule("l" if model else "short") if schedule else None)
+    augment = (model is not None if recipe is None else recipe) or "flip"  # A small new model learns less with more
+    options = {"size": shape, "fit": fit, "augment": augment, "flip": flips, **run.data_options}
+    dls = DetectionDataBunch.from_source(items, bs=bs, **options)
+    learn = detection_learner(dls, model, cbs=deim_schedule() if schedule else None)
     written = run.fit(learn, epochs, f"images at {shape[1]}×{shape[0]}")
     shown = (dls.valid_ds if len(dls.valid_ds) else dls.train_ds).items[:6]
     return [*written, save_preview(learn.detect(shown), run.out / "sample.png", ncols=3, figsize=(12, 7))]

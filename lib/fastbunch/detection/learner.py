@@ -140,7 +140,7 @@ def detection_learner(
         if model.n_classes != len(vocab):
             raise ValueError(f"The model has {model.n_classes} classes, but the data has {len(vocab)}")
         model.check_size(height, width)
-        options |= {"lr": 0.01, "wd": 0.05}
+        options |= {"lr": 0.01, "wd": 0.3}
     elif isinstance(model, TransformersDetector):
         model.check_size(height, width, training=False)
         options |= {"loss_func": TransformersLoss(model), "lr": 5e-4, "wd": 1.25e-4}

@@ -74,19 +74,18 @@ class FlatCosine(Callback):
         self.opt.set_hyper("lr", [peak * factor for peak in self.peaks])
 
 # %% ../../../nbs/api/detection/19_schedule.ipynb #d94d393f
-Preset = Literal["n", "s", "m", "l", "x", "short"]
+Preset = Literal["n", "s", "m", "l", "x"]
 _PRESETS = {  # A, B, C, the epochs in all, and `base_size_repeat`
     "n": (4, 78, 148, 160, None),
     "s": (4, 64, 120, 132, 20),
     "m": (4, 49, 90, 102, 6),
     "l": (4, 29, 50, 58, 4),
     "x": (4, 29, 50, 58, 3),
-    "short": (0, 3, 6, 10, 3),
 }
 
 
 def deim_schedule(
-    preset: Preset = "l",  # One of DEIM's model sizes, or "short"
+    preset: Preset = "l",  # One of DEIM's model sizes
     *,
     stages: tuple[Moment, Moment, Moment] | None = None,  # A, B and C, in place of the preset's
     mixup_prob: float = 0.5,  # The chance that a batch is mixed
