@@ -1,9 +1,12 @@
 """Promise 2: blocks compose, and the fast path skips nothing."""
 
+import pandas as pd
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, RegressionBlock
-from fastai.data.transforms import IndexSplitter
+from fastai.data.transforms import ColReader, ColSplitter, GrandparentSplitter, IndexSplitter, parent_label
+from fastai.learner import Learner
+from fastai.metrics import accuracy
 from fasttransform import ItemTransform, Transform
 
 from helpers import same_batches
@@ -85,3 +88,33 @@ def test_labels_stay_with_their_rows(case, source, block, slow):
             assert row[0] == alone.decode_batch(alone.one_batch())[0][0]
             seen.append(number)
     assert sorted(seen) == [number_of[item.source] for item in dls.valid_ds.items]
+
+
+@pytest.mark.parametrize("from_frame", [False, True])
+def test_stock_getters_splitters_and_learner_classify(case, tmp_path, from_frame):
+    if not case.takes_labels:
+        pytest.skip("this block always makes its own targets")
+    for side, name, n_items in [("train", "x", 5), ("train", "y", 4), ("valid", "x", 2), ("valid", "y", 1)]:
+        (tmp_path / side / name).mkdir(parents=True)
+        case.write(tmp_path / side / name, n_items)
+    source, declared = tmp_path, {"get_y": parent_label, "splitter": GrandparentSplitter()}
+    if from_frame:
+        paths = sorted(path for path in tmp_path.rglob("*") if path.is_file())
+        rows = [(path, path.parent.name, path.parts[-3] == "valid") for path in paths]
+        source = pd.DataFrame(rows, columns=["file", "name", "is_valid"])
+        declared = {
+            "get_x": ColReader("file"),
+            "get_y": ColReader("name"),
+            "splitter": ColSplitter(),
+            "get_items": None,
+        }
+    dls = case.datablock(CategoryBlock, **declared).dataloaders(source, bs=2, device="cpu")
+
+    class Guess(torch.nn.Linear):
+        def forward(self, rows, *others):
+            return super().forward(rows.flatten(1)[:, :1].float())
+
+    learn = Learner(dls, Guess(1, 2), metrics=accuracy)
+    learn.fit(1)
+    assert list(names := dls.categorize.vocab) == ["x", "y"] and set(learn.get_preds()[1].tolist()) == {0, 1}
+    assert learn.predict(case.read(tmp_path / "valid")[0])[0] in names

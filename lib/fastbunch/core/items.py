@@ -45,6 +45,7 @@ class ItemList(Generic[ItemType]):
     "Items packed into flat arrays. Each pipeline's reader returns its own subclass."
 
     kind: ClassVar[str]  # Saved with the list, so that it opens only as what it is
+    _whereabouts: ClassVar[tuple[str, ...]] = ("source",)  # How the fields start that are no part of the content
     told_apart_by: ClassVar[tuple[str, ...]] = ()  # Fields in which items with the same first key may differ
 
     def __init__(
@@ -113,7 +114,7 @@ class ItemList(Generic[ItemType]):
 
     def checksum(self) -> int:
         "Changes with the items' content, choice and order, but not with where their files are."
-        content = sorted(each for each in self._store.checksums.items() if not each[0].startswith("source"))
+        content = sorted(each for each in self._store.checksums.items() if not each[0].startswith(self._whereabouts))
         return zlib.crc32(self._rows.astype("<i8").data, zlib.crc32(repr(content).encode()))
 
     def save(

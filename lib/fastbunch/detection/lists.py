@@ -67,6 +67,7 @@ class DetectionItemList(ItemList[DetectionItem]):
     "Annotated images, packed. Indexing gives a `DetectionItem`."
 
     kind = "detection"
+    _whereabouts = "source", "file"  # A saved list holds the files, whose digests are already the keys
 
     @property
     def classes(self) -> list[str]:

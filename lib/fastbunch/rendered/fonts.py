@@ -9,11 +9,13 @@ __all__ = ['FontSource', 'Font', 'load_font', 'load_fonts', 'font_chain']
 import hashlib
 import io
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import freetype
 import matplotlib
@@ -31,6 +33,11 @@ class Font:
     digest: str = field(repr=False)
     data: bytes = field(repr=False, compare=False)
     index: int = field(default=0, repr=False)  # Its place in a collection
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self == font_chain(None)[0]:  # Every installation has this one, so an export need not
+            return _default_font, (self.digest,)
+        return Font, (self.name, self.digest, self.data, self.index)
 
 
 FontSource = str | os.PathLike[str] | Font
@@ -105,3 +112,9 @@ def load_fonts(sources: FontSource | Sequence[FontSource] | None) -> tuple[Font,
 def font_chain(sources: FontSource | Sequence[FontSource] | None) -> tuple[Font, ...]:
     "The fonts to try for a character, in order. The last resort is matplotlib's DejaVu Sans."
     return load_fonts([*load_fonts(sources), _BUNDLED / "DejaVuSans.ttf"])
+
+
+def _default_font(digest: str) -> Font:
+    if (font := font_chain(None)[0]).digest != digest:
+        warnings.warn("matplotlib's DejaVu Sans is not the version that this was saved with", stacklevel=2)
+    return font

@@ -164,7 +164,7 @@ class RenderedLearner(BunchLearner):
 ModelName = Literal["small", "ptp", "llama-380m", "sheared-llama-1.3b"]
 _BASE = StackSize(12, 768, 12, 3072)
 _MODELS: dict[str, tuple[dict[str, Any], float, float]] = {  # Sizes, learning rate and weight decay
-    "small": ({}, 4e-3, 0.05),
+    "small": ({}, 2e-3, 0.05),
     "ptp": ({"encoder": _BASE, "pixel_decoder": StackSize(8, 512, 16, 2048), "text_decoder": _BASE}, 1.5e-4, 0.05),
     "llama-380m": ({"size": StackSize(24, 1024, 16, 2816)}, 1.5e-4, 0.05),
     "sheared-llama-1.3b": ({"size": StackSize(24, 2048, 16, 5504)}, 1e-4, 0.0),

@@ -1,0 +1,40 @@
+"""What earlier versions saved still opens, and means the same. `release.py` writes the files."""
+
+import json
+import shutil
+
+import pytest
+from fastai.learner import load_learner
+
+from fastbunch.cli import PIPELINES
+from release import STORED, case_of, figures, fit
+
+
+@pytest.fixture(params=sorted(STORED.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    case = case_of(request.param.name)
+    return case, case.list_type.load("items.npz"), json.loads((request.param / "expected.json").read_text("utf-8"))
+
+
+def test_every_pipeline_has_stored_files():
+    assert {folder.name for folder in STORED.glob("*/*")} == set(PIPELINES)
+
+
+def test_an_item_list_opens_with_its_report(stored):
+    _, items, expected = stored
+    assert [item.source for item in items] == expected["sources"] and len(items.report.skipped) == 1
+
+
+def test_an_export_scores_the_items_as_it_did(stored):
+    case, items, expected = stored
+    learn = load_learner("model.pkl")
+    assert figures(learn, items) == pytest.approx(expected["figures"], rel=1e-3) and case.use(learn)
+
+
+def test_a_checkpoint_resumes_to_the_same_end(stored):
+    case, items, expected = stored
+    learn, steps = fit(case, items, ".")
+    assert 0 < steps < 2 * len(learn.dls.train) and figures(learn, items) == pytest.approx(
+        expected["figures"], rel=1e-3
+    )
