@@ -47,13 +47,13 @@ def compare(title: str, unit: str, contenders: dict[str, Work], targets: dict[st
         for work in contenders.values():
             work()
         rates = [[_rate(work, 0.5) for work in contenders.values()] for _ in range(rounds)]
-    print(f"\n{title}\n{'':44}{unit + '/s':>16}{'ours ÷ this':>14}{'range':>18}")
+    print(f"\n{title}\n{'':44}{unit + '/s':>16}{'ours ÷ this':>14}{'range':>22}")
     met = []
     for column, name in enumerate(contenders):
         ratios = [row[0] / row[column] for row in rates]
         line = f"{name:44}{median(row[column] for row in rates):16,.0f}"
         if column:
-            line += f"{median(ratios):14.3g}{f'{min(ratios):.3g} to {max(ratios):.3g}':>18}"
+            line += f"{median(ratios):14.3g}{f'{min(ratios):.3g} to {max(ratios):.3g}':>22}"
         if name in targets:
             met.append(median(ratios) >= targets[name])
             line += f"   target {targets[name]:g}: {verdict(met[-1])}"

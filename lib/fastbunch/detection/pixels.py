@@ -124,10 +124,12 @@ def _warp(
     if color is not None and (matrix[0, 1] or source.size < target.size):
         source, color = cv2.transform(source, color), None
     back = scaling(1, 1, -0.5 - x, -0.5 - y) @ inverse @ scaling(1, 1, left + 0.5, top + 0.5)
-    border = cv2.BORDER_TRANSPARENT if matrix[0, 1] else cv2.BORDER_REPLICATE
-    cv2.warpAffine(
-        source, back[:2], (right - left, bottom - top), target, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, border
-    )
+    how = back[:2], (right - left, bottom - top)
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    if matrix[0, 1]:
+        cv2.add(target, cv2.warpAffine(source, *how, None, flags, cv2.BORDER_CONSTANT), target)
+    else:
+        cv2.warpAffine(source, *how, target, flags, cv2.BORDER_REPLICATE)
     if color is not None:
         cv2.transform(target, color, target)
 
