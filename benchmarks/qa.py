@@ -106,7 +106,7 @@ def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
         RECIPE: lambda: recipe(rows, tokenizer),
         "JSON file to all batches, cold cache": lambda: ours(from_file=True, cold=True),
         "JSON file to all batches, warm cache": lambda: ours(from_file=True, cold=False),
-        "the tokenizer alone, on each text once": once,
+        "the tokenizer alone, on each whole text once": once,
     }
 
 

@@ -5,9 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from fastbunch.qa import Answer, QAItem, qa_learner, read_qa, score_answers
-from fastbunch.qa.tokens import Layout, tokens_of
+from fastbunch.qa.tokens import Layout, _encode, _table, _WordCache, tokens_of
 from fastbunch.qa.windows import windows_of
 from fastbunch.text.tokenizers import load_tokenizer
 from qa.making import bunch, own_rows, rows_of
@@ -65,6 +66,21 @@ def test_windows_and_labels_in_four_scripts(folder, name, file):
     some = items[lengths < 200][::23]
     ours = rows_of(bunch(some, tokenizer=tokenizer, max_length=384, stride=128, bs=64).test_dl(some))
     assert ours == [row for item in some for row in own_rows(tokenizer, item, 384, 128)]
+
+
+@pytest.mark.parametrize("name", [*TOKENIZERS[:2], "with a prefix space"])
+def test_tokenising_by_word_changes_no_id_or_offset(folder, name):
+    tokenizer = published(name if name in TOKENIZERS else TOKENIZERS[0])
+    if name not in TOKENIZERS:
+        tokenizer = AutoTokenizer.from_pretrained(TOKENIZERS[0], add_prefix_space=True)
+    rng, pieces = np.random.default_rng(0), [*"    a中Σ…'s1.\u0301👩", "<mask>", "[SEP]", "İ", " the"]
+    texts = list({item.passage: 0 for file in FILES for item in read_qa(folder / file)[::9]})
+    texts += ["".join(rng.choice(pieces, rng.integers(1, 9))) for _ in range(3000)]
+    encode = _WordCache(tokenizer)
+    for some in texts[::2], texts:
+        (tokens, bounds), own = encode(some), [_table(each) for each in _encode(tokenizer, some)]
+        assert np.diff(bounds).tolist() == list(map(len, own)) and np.array_equal(tokens, np.concatenate(own))
+    assert encode.by_word
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

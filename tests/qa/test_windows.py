@@ -163,12 +163,12 @@ def test_yes_without_evidence_and_questions_without_labels():
 
 
 def test_each_passage_is_tokenised_once_and_then_cached(tmp_path, monkeypatch):
-    rows, seen, encode = squad_rows(range(6)), [], tokens_module._encode
+    rows, seen, encode = squad_rows(range(6)), [], tokens_module._WordCache.__call__
     path = write_json(tmp_path / "rows.json", rows[::2] + rows[1::2])
     expected = rows_of(loader(rows[::2] + rows[1::2]))
     monkeypatch.setattr(tokens_module, "_CHUNK", 5)
     monkeypatch.setattr(
-        tokens_module, "_encode", lambda own, texts, **how: seen.extend(texts) or encode(own, texts, **how)
+        tokens_module._WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts)
     )
     for seed in range(2):
         dls = bunch(path, splitter=RandomSplitter(0.5, seed))

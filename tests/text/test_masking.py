@@ -8,6 +8,7 @@ import torch
 
 from fastbunch import DataError
 from fastbunch.text import MaskTokens, mask_tokens
+from fastbunch.text.tokenizers import train_tokenizer
 from fastbunch.text.vocabulary import vocabulary_of
 from text.making import WORDS
 
@@ -100,7 +101,8 @@ def test_whole_words(any_tokenizer):
     assert words_of(any_tokenizer, text) == [*WORDS, ".", *"猫坐在垫子上，"]
 
 
-def test_bytes_of_one_character_and_its_marks_stay_together(bpe):
+def test_bytes_of_one_character_and_its_marks_stay_together():
+    bpe = train_tokenizer(["กขฃงจฉ"] * 2, vocab_size=262)  # Knows the two bytes that tell Thai from Hindi, and no more
     words = ["cafe\u0301s", "привет", "हिन्दी", "مَرحبا", "한국어", "🙂", "ค", "น"]
     assert words_of(bpe, " ".join(words[:-1]) + words[-1]) == words
 

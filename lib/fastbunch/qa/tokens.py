@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,13 +38,11 @@ class Template(NamedTuple):
     pad: int
 
 
-def _encode(
-    tokenizer: FastTokenizer, texts: Sequence[Any], *, offsets: bool = True, special: bool = False
-) -> list[Any]:
+def _encode(tokenizer: FastTokenizer, texts: Sequence[Any], *, special: bool = False) -> list[Any]:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()  # transformers leaves those of its last call behind, and sets them again on its next
     backend.no_padding()
-    return (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=special)
+    return backend.encode_batch(texts, add_special_tokens=special)
 
 
 def _template(tokenizer: FastTokenizer) -> Template:
@@ -126,25 +124,58 @@ def _stops_at_spaces(backend: Tokenizer) -> bool:
     return isinstance(splitter, pre_tokenizers.BertPreTokenizer) and isinstance(normalizer, normalizers.BertNormalizer)
 
 
+def _table(encoding: Any) -> np.ndarray:
+    "The id, start and end of each token."
+    spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
+    return np.column_stack([np.array(encoding.ids, np.int32), spans])
+
+
 class _WordCache:
-    "Gives the ids of texts that need no offsets."
+    "Gives the `_table` of each text. A word that starts its text is marked by a newline."
 
     def __init__(self, tokenizer: FastTokenizer) -> None:
         self.tokenizer, self.by_word = tokenizer, _stops_at_spaces(tokenizer.backend_tokenizer)
-        self.known: dict[str, list[int]] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.tokens, self.counts, self.lengths = np.empty((0, 3), np.int32), np.empty(0, int), np.empty(0, int)
 
     def _words(self, text: str) -> list[str]:
-        if self.by_word and text.isprintable() and "  " not in text:
-            return text.replace(" ", "\n ").split("\n")  # Each word keeps the space before it
-        return [encodable(text)]
+        if self.by_word and text.isprintable() and "  " not in f" {text} ":
+            return ("\n" + text.replace(" ", "\t ")).split("\t")
+        return ["\n" + encodable(text)] if text else []
 
-    def __call__(self, texts: list[str]) -> list[list[int]]:
-        if len(self.known) > 200_000:
-            self.known.clear()
+    def _learn(self, new: list[str]) -> None:
+        heads, inner = ([word for word in new if word[0] == mark] for mark in "\n ")
+        groups = [inner[start : start + 512] for start in range(0, len(inner), 512)]
+        texts = [word[1:] for word in heads] + ["a" + "".join(group) for group in groups]
+        tables = [_table(each) for each in _encode(self.tokenizer, texts)]
+        counts = [len(table) for table in tables[: len(heads)]]
+        for place, group in enumerate(groups, len(heads)):
+            starts = 1 + offsets_of([len(word) for word in group])
+            table = tables[place] = tables[place][tables[place][:, 2] > 1]
+            owners = starts.searchsorted(table[:, 2]) - 1  # By its end, since a trimmed token may start after its word
+            table[:, 1:] -= starts[owners, None]
+            counts += np.bincount(owners, minlength=len(group)).tolist()
+        lengths = [len(word) - 1 for word in heads] + [len(word) for word in inner]
+        self.numbers.update(zip(heads + inner, count(len(self.numbers))))
+        self.tokens = np.concatenate([self.tokens, *tables])
+        self.counts, self.lengths = np.append(self.counts, counts), np.append(self.lengths, lengths)
+
+    def __call__(self, texts: list[str]) -> Column:
+        if len(self.tokens) > 1_000_000:
+            self._forget()
         split = [self._words(text) for text in texts]
-        new = list(set(chain.from_iterable(split)) - self.known.keys())
-        self.known.update(zip(new, (each.ids for each in _encode(self.tokenizer, new, offsets=False)), strict=True))
-        return [list(chain.from_iterable(map(self.known.__getitem__, words))) for words in split]
+        flat, firsts = list(chain.from_iterable(split)), offsets_of([len(words) for words in split])
+        if new := [word for word in dict.fromkeys(flat) if word not in self.numbers]:
+            self._learn(new)
+        words = np.fromiter(map(self.numbers.__getitem__, flat), int)
+        counts, places = self.counts[words], offsets_of(self.lengths[words])
+        bounds = offsets_of(counts)
+        tokens = self.tokens[np.arange(bounds[-1]) + (offsets_of(self.counts)[words] - bounds[:-1]).repeat(counts)]
+        tokens[:, 1:] += (places[:-1] - places[firsts[:-1]].repeat(np.diff(firsts))).repeat(counts)[:, None]
+        return Column(tokens, bounds[firsts])
 
 # %% ../../../nbs/api/qa/07_tokens.ipynb #b166ec7b
 def _texts(store: Store, name: str, rows: range) -> list[str]:
@@ -154,16 +185,18 @@ def _texts(store: Store, name: str, rows: range) -> list[str]:
     return [data[a:b].decode("utf-8", "surrogatepass") for a, b in pairwise((bounds - bounds[0]).tolist())]
 
 
-def _question_ids(store: Store, rows: range, layout: Layout, encode: _WordCache) -> list[list[int]]:
+def _question_ids(store: Store, rows: range, layout: Layout, encode: _WordCache) -> Column:
     parts = [[question] for question in _texts(store, "question", rows)]
     for part, history in zip(parts, _texts(store, "history", rows), strict=True):
         if history and layout.history:
             part[:0] = (" ".join(turn).strip() for turn in json.loads(history)[-layout.history :])
-    ids, limit = encode([" ".join(part) for part in parts]), layout.question_limit
-    while too_long := [number for number, part in enumerate(parts) if len(part) > 1 and len(ids[number]) > limit]:
-        for number, shorter in zip(too_long, encode([" ".join(parts[n][1:]) for n in too_long]), strict=True):
-            ids[number], parts[number] = shorter, parts[number][1:]
-    return ids
+    while True:
+        tokens, bounds = encode([" ".join(part) for part in parts])
+        too_long = [n for n in np.flatnonzero(np.diff(bounds) > layout.question_limit) if len(parts[n]) > 1]
+        if not too_long:
+            return Column(tokens[:, 0].copy(), bounds)
+        for number in too_long:
+            del parts[number][0]
 
 # %% ../../../nbs/api/qa/07_tokens.ipynb #e56f82ed
 def _character_spans(store: Store, narrow: bool) -> np.ndarray:
@@ -186,10 +219,6 @@ def _token_ranges(offsets: np.ndarray, spans: np.ndarray) -> np.ndarray:
 _CHUNK = 2048
 
 
-def _column(parts: Sequence[Sequence[int]]) -> Column:
-    return Column(np.fromiter(chain.from_iterable(parts), np.int32), offsets_of([len(part) for part in parts]))
-
-
 def _chunks(store: Store, layout: Layout) -> Iterator[Columns]:
     _, firsts, inverse = np.unique(store.columns["passage_key"].values, return_index=True, return_inverse=True)
     owners = firsts[inverse].tolist()
@@ -202,19 +231,14 @@ def _chunks(store: Store, layout: Layout) -> Iterator[Columns]:
     with tqdm(total=len(store), desc="Tokenising", unit="question", delay=2, mininterval=0.5, leave=False) as bar:
         for first in range(0, len(store), _CHUNK):
             rows = range(first, min(first + _CHUNK, len(store)))
-            new = [row for row in rows if owners[row] == row]
-            ids: list[list[int]] = [[] for _ in rows]
-            spans = []
-            texts = [encodable(store.field("passage", row)) for row in new]
-            for owner, encoding in zip(new, _encode(layout.tokenizer, texts), strict=True):
-                ids[owner - first] = encoding.ids
-                spans.append(np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2))
-                labels[askers[owner], 1:] = _token_ranges(spans[-1], characters[askers[owner]])
-            passages = _column(ids)
+            tokens, bounds = encode([store.field("passage", row) if owners[row] == row else "" for row in rows])
+            for row in filter(askers.__contains__, rows):
+                spans = tokens[bounds[row - first] : bounds[row - first + 1], 1:]
+                labels[askers[row], 1:] = _token_ranges(spans, characters[askers[row]])
             yield {
-                "question": _column(_question_ids(store, rows, layout, encode)),
-                "passage": passages,
-                "spans": Column(np.concatenate([np.empty((0, 2), np.int32), *spans]), passages.offsets),
+                "question": _question_ids(store, rows, layout, encode),
+                "passage": Column(tokens[:, 0].copy(), bounds),
+                "spans": Column(tokens[:, 1:].copy(), bounds),
                 "label": Column(labels[first : rows.stop], np.arange(len(rows) + 1)),
             }
             bar.update(len(rows))

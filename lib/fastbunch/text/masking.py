@@ -59,6 +59,7 @@ def masking_rule(
 
 # %% ../../../nbs/api/text/07_masking.ipynb #b71c91da
 _u = np.uint64  # An unsigned index spares numba its test for a negative one
+_w = np.uint32
 
 
 @njit(cache=True, inline="always")
@@ -67,6 +68,14 @@ def _draw(key: np.uint64, position: int) -> np.uint64:
     bits = (bits ^ (bits >> _u(30))) * _u(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> _u(27))) * _u(0x94D049BB133111EB)
     return bits ^ (bits >> _u(31))
+
+
+@njit(cache=True, inline="always")
+def _quick_draw(key: np.uint64, position: int) -> np.uint32:
+    bits = _w(_w(key) + _w(position) * _w(0x9E3779B1))
+    bits = _w(_w(bits ^ bits >> _w(16)) * _w(0x21F0AAAD) + _w(key >> _u(32)))
+    bits = _w(_w(bits ^ bits >> _w(15)) * _w(0x735A2D97))
+    return _w(bits ^ bits >> _w(15))
 
 
 @njit(cache=True, nogil=True)
@@ -78,14 +87,16 @@ def mask_span(ids: np.ndarray, labels: np.ndarray, key: np.uint64, first: int, r
         for i in range(len(ids)):
             left, right = marks[ids[i], 0], marks[ids[i], 1]
             if i == 0 or not (left == ALWAYS or before == SPACE or (left == IF_LETTER and before == OPEN)):
-                chosen = bool(_draw(key, first + i) >> _u(32) < _u(select_below))
+                chosen = bool(_quick_draw(key, first + i) < select_below)
             before = before if right == AS_BEFORE else right
             places[count] = i
             count += chosen
     else:
         for i in range(len(ids)):
-            places[_u(count)] = i
-            count += int(_draw(key, first + i) >> _u(32) < _u(select_below))
+            places[i] = _quick_draw(key, first + i) < select_below
+        for i in range(len(ids)):
+            is_selected, places[_u(count)] = places[i], i
+            count += is_selected
     for place in places[:count]:
         if is_ordinary[_u(ids[_u(place)])]:
             bits = _draw(key, first + place)
@@ -144,6 +155,7 @@ def mask_tokens(
     if not fits:
         bad = rows[(rows < 0) | (rows >= vocabulary.size)][0]
         raise DataError(f"the id {bad} is not among the tokenizer's {vocabulary.size:,}")
-    device = ids.device if isinstance(ids, torch.Tensor) else "cpu"
-    masked, labels = (torch.from_numpy(each.reshape(array.shape)).to(device) for each in (masked, labels))
-    return masked, labels
+    pair = torch.from_numpy(masked.reshape(array.shape)), torch.from_numpy(labels.reshape(array.shape))
+    if isinstance(ids, torch.Tensor) and not ids.is_cpu:
+        return pair[0].to(ids.device), pair[1].to(ids.device)
+    return pair
