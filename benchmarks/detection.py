@@ -28,7 +28,7 @@ from fastbunch.detection import (
 )
 
 BS, SIZE = 16, 640
-EPOCHS, SMALL, SECONDS = 36, (192, 256), 120
+EPOCHS, SMALL, SECONDS = 40, (192, 256), 120
 Data = tuple[Path, Path]  # BCCD, and a scratch folder
 
 
