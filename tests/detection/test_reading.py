@@ -160,7 +160,7 @@ def test_kinds_of_table(tmp_path, table):
     [
         ("a.csv", "a.png,1,2,3,4,cat\na.png,1,2,3,5,cat", "needs the columns"),
         ("a.csv", 'image,xmin,ymin,xmax,ymax\na.png,1,2,"1,234",4', "thousands or decimals"),
-        ("a.xml", '<!DOCTYPE a [<!ENTITY x SYSTEM "other.xml">]><annotation>&x;</annotation>', "never expanded"),
+        ("a.xml", '<!DOCTYPE a [<!ENTITY x SYSTEM "other.xml">]><annotation>&x;</annotation>', "not expanded"),
         ("a.json", "[" * 100_000, "a.json"),
         ("a.json", '{"images": [], "annotations": [{"caption": ""}]}', "bbox"),
         ("a.yaml", "names: !!python/object/apply:os.getcwd []", "not a YOLO data set"),

@@ -228,3 +228,10 @@ def test_a_saved_list_keeps_every_field(tmp_path):
 def test_the_built_in_data_is_called_synthetic_and_never_changes():
     first, second = demo_items(), demo_items()
     assert list(first[::97]) == list(second[::97]) and all("synthetic" in item.source for item in first[::97])
+
+
+def test_a_header_may_be_written_as_words(tmp_path):
+    (tmp_path / "table.csv").write_text(
+        "Question,Context,Answer Text,Answer Start\nWhere?,In a mill or a mill,mill,15\n"
+    )
+    assert read_qa(tmp_path / "table.csv")[0].answers[0].start == 15

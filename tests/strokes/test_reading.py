@@ -240,3 +240,8 @@ def test_a_saved_list_keeps_text_and_writers(tmp_path):
     items.save(tmp_path / "items.npz")
     loaded = StrokeItemList.load(tmp_path / "items.npz")
     assert (texts(loaded), loaded.writers) == (["𝑥\0é"], ["me"])
+
+
+def test_spaces_around_a_canvas_text_are_no_part_of_it():
+    plain, spaced = (read_strokes(canvas("be", text=text))[0] for text in ("be", " be "))
+    assert plain == spaced

@@ -54,8 +54,8 @@ def _rows(lines: list[str], start: int, delimiter: str, on_error: OnError) -> It
 
 # %% ../../../nbs/api/core/04_tables.ipynb #6bbff05c
 def column_name(name: object) -> str:
-    "`name` as the key of a row: in lower case, without stray spaces or quotes."
-    return " ".join(str(name).split()).strip('"').lower()
+    "`name` as the key of a row: in lower case, with underscores between its words, and without quotes."
+    return "_".join(str(name).split()).strip('"').lower()
 
 
 def _header(lines: list[str], wanted: Collection[str]) -> tuple[int, str, list[str]]:

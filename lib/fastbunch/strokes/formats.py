@@ -147,7 +147,7 @@ class Formats:
     def _item(self, strokes: Strokes, text: Any, writer: object, fit: Callable[[Strokes, int], Strokes]) -> StrokeItem:
         "The item for `strokes` that have y downward."
         _check(len(strokes), text)
-        text, strokes = unicodedata.normalize("NFC", text), [stroke * [1, -1] for stroke in strokes]
+        text, strokes = unicodedata.normalize("NFC", text.strip()), [stroke * [1, -1] for stroke in strokes]
         offsets = to_offsets(fit(strokes, len(text)) if self.normalize else strokes)
         return StrokeItem(offsets, text, writer="" if writer is None else str(writer))
 

@@ -134,7 +134,8 @@ def _table(data: bytes, column: str | None, name: str, report: Report) -> Found:
     wanted = _USUAL_COLUMNS if column is None else [column_name(column)]
     rows = numbered_rows(data, wanted=wanted, on_error=lambda line, reason: report.skip(f"{name}#{line}", reason))
     key = choose_column(rows[0][1], column) if rows else ""
-    if column is None and len(key.split()) > 2:
+    # The key of a header of three or more words has underscores that the file lacks.
+    if column is None and key.count("_") > 1 and key.encode() not in data[:4096].lower():
         raise DataError("the first row looks like text, not a header; add a header, or name it with `column`")
     return ((line, row[key]) for line, row in rows)
 
