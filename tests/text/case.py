@@ -8,11 +8,12 @@ from helpers import npy, one_to_a_folder
 from text.making import document, tiny
 
 
-def splitmix(key, position):
-    bits = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-    return bits ^ bits >> 31
+def draw(key, position):
+    """The 32 bits that decide whether a token is selected."""
+    bits = (key + position * 0x9E3779B1) % 2**32
+    bits = ((bits ^ bits >> 16) * 0x21F0AAAD + (key >> 32)) % 2**32
+    bits = (bits ^ bits >> 15) * 0x735A2D97 % 2**32
+    return bits ^ bits >> 15
 
 
 class TextCase(Case):
@@ -54,7 +55,7 @@ class TextCase(Case):
         for item in items:
             key = int(read_text([item]).column("keys")[0][0]) ^ salt
             ids = dls.tokenizer.encode(item.text, add_special_tokens=False)
-            targets += [each for place, each in enumerate(ids) if splitmix(key, place) < 0.3 * 2**64]
+            targets += [each for place, each in enumerate(ids) if draw(key, place) < 0.3 * 2**32]
         return torch.tensor(targets)
 
     def use(self, learn):
