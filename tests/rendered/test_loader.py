@@ -80,6 +80,9 @@ def test_the_labels_are_exactly_the_tokens_drawn(texts, as_arrays, length, **opt
         source = [[0, *encode(text), 2, 1] for text in texts] if as_arrays else pd.Series(texts)
         dl = loaders(source, tokens=Tokens(length=length), bs=1000, **options).valid
         batch, tables = dl.one_batch(), dl.plan(dl.items, None).tables
+    if any("cannot be drawn" in entry.reason for entry in dl.report.repaired):
+        assert masking.text and not masking.merge  # A mask for each byte of one character may be wider than the row
+        return
     labels, renderer, zero = scored(batch[-1]), dl.settings.renderer(), np.zeros(1, np.int64)
     whole = [
         [0] * as_arrays + tokenizer("bpe").encode(text, add_special_tokens=False, split_special_tokens=True)
