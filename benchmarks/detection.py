@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 from torchvision.tv_tensors import BoundingBoxes
 
 from benchmarks.harness import compare, one_core, verdict
-from fastbunch.core.runtime import send
+from fastbunch.core.data.loading.runtime import send
 from fastbunch.detection import (
     DetectionDataBunch,
     DetectionItemList,

@@ -15,10 +15,10 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import compare, count_elements, verdict
-from fastbunch.core.cache import cache_folder
+from fastbunch.core.io.files import cache_folder
+from fastbunch.language.tokenizers import train_tokenizer
 from fastbunch.music import MusicDataBunch, read_music
 from fastbunch.text import MaskedTextDataBunch, demo_items, read_text
-from fastbunch.text.tokenizers import train_tokenizer
 
 MB = 1 << 20
 

@@ -12,7 +12,7 @@ from fastai.text.data import LMDataLoader
 from miditok import REMI, TokenizerConfig
 
 from benchmarks.harness import compare, count_elements, fit_for, verdict
-from fastbunch.core.cache import cache_folder
+from fastbunch.core.io.files import cache_folder
 from fastbunch.music import MusicDataBunch, MusicItemList, demo_items, music_learner, read_music
 
 BS, BPTT = 64, 512

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Work, compare, verdict
-from fastbunch.core.cache import cache_folder
+from fastbunch.core.io.files import cache_folder
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import QADataBunch, QAItemList, demo_items, qa_learner, read_qa, score_answers
-from fastbunch.text.tokenizers import load_tokenizer
 
 MAX_LENGTH, STRIDE = 384, 128
 RECIPE = "transformers' QA example recipe"

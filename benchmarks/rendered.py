@@ -12,7 +12,8 @@ from PIL import Image, ImageDraw, ImageFont, features
 from transformers import Pix2StructImageProcessor
 
 from benchmarks.harness import compare, fit_for, one_core, verdict
-from fastbunch.core.metrics import TokenLoss
+from fastbunch.core.train.metrics import TokenLoss
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.rendered import (
     Masking,
     Patches,
@@ -24,7 +25,6 @@ from fastbunch.rendered import (
 )
 from fastbunch.rendered.batches import patch_places
 from fastbunch.rendered.fonts import load_font
-from fastbunch.text.tokenizers import load_tokenizer
 
 BS, FONT_SIZE = 32, 10 * 100 / 72
 BOOKS = "alice29.txt", "plrabn12.txt", "lcet10.txt"

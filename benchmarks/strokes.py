@@ -19,9 +19,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks.harness import compare, one_core, verdict
-from fastbunch.core.commands import Run
-from fastbunch.core.display import Batch
-from fastbunch.core.runtime import send
+from fastbunch.core.data.loading.runtime import Batch, send
+from fastbunch.core.train.commands import Run
 from fastbunch.strokes import StrokeDataBunch, StrokeItem, demo_items, read_strokes, stroke_learner
 from fastbunch.strokes.commands import train
 from fastbunch.strokes.cursive import cursive

@@ -10,8 +10,8 @@ from fastai.data.core import DataLoaders
 from transformers import DataCollatorForLanguageModeling
 
 from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.text import MaskedLMConfig, MaskedTextDataBunch, TextItemList, mask_tokens, mlm_learner, read_text
-from fastbunch.text.tokenizers import load_tokenizer
 
 BS, BLOCK_SIZE = 64, 512
 TOKENIZER = "FacebookAI/roberta-base"

@@ -2,13 +2,11 @@
 
 import inspect
 
-from fastcore.docments import docments
-
-from api import PINNED, lines, parameters, public_things
+from api import PINNED, comments, inherited, lines, parameters, public_things
 
 
 def test_nothing_public_has_gone_or_changed():
-    assert not set(PINNED.read_text(encoding="utf-8").splitlines()) - set(lines())
+    assert not set(PINNED.read_text(encoding="utf-8").splitlines()) - {*lines(), *inherited()}
 
 
 def test_everything_public_is_pinned():
@@ -19,10 +17,10 @@ def test_every_public_parameter_has_a_comment():
     missing = []
     for name, thing in public_things():
         if thing is not None:
-            comments = docments(thing)
+            written = comments(thing)
             named = [
                 each.name for each in parameters(thing) if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             ]
-            missing += [f"{name}({each})" for each in named if not comments.get(each)]
+            missing += [f"{name}({each})" for each in named if not written.get(each)]
             missing += [name] * (not inspect.getdoc(thing))
     assert not missing

@@ -14,20 +14,27 @@ from helpers import ROOT, python
 from music.case import MusicCase
 
 PACKAGE = ROOT / "lib" / "fastbunch"
-MAY_IMPORT = {"core": {"core"}, "layers": {"core", "layers"}} | {name: {"core", "layers", name} for name in PIPELINES}
-for name in {"qa", "rendered"} & set(PIPELINES):
-    MAY_IMPORT[name].add("text")
+FLOORS = ["core.io", "core.data", "core.train", "layers", "language"]
+MAY_IMPORT = {name: {"core.stored", *FLOORS[: number + 1]} for number, name in enumerate(FLOORS)}
+MAY_IMPORT |= {name: {*FLOORS[:4], name} for name in PIPELINES}
+MAY_IMPORT |= {name: {*FLOORS, name} for name in ("text", "qa", "rendered")}
+
+
+def imports_of(package):
+    for path in PACKAGE.joinpath(*package.split(".")).rglob("*.py"):
+        here = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                yield resolve_name("." * node.level + (node.module or ""), here)
+            elif isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_nothing_imports_upwards_or_sideways(package):
-    imported = {
-        resolve_name("." * node.level + (node.module or ""), f"fastbunch.{package}")
-        for path in (PACKAGE / package).glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom)
-    }
-    assert imported and {name.split(".")[1] for name in imported if name.startswith("fastbunch")} <= MAY_IMPORT[package]
+    ours = {f"{name}." for name in imports_of(package) if name.startswith("fastbunch")}
+    allowed = tuple(f"fastbunch.{name}." for name in MAY_IMPORT[package])
+    assert ours and not {name for name in ours if not name.startswith(allowed)}
 
 
 def test_importing_patches_nothing_in_fastai():
@@ -48,12 +55,12 @@ print(state() == before)
 
 def test_the_export_check_sees_edits_and_leftovers(tmp_path):
     (tmp_path / "nbs").mkdir()
-    (tmp_path / "lib" / "fastbunch" / "core").mkdir(parents=True)
+    (tmp_path / "lib" / "fastbunch" / "core" / "io").mkdir(parents=True)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    shutil.copy(ROOT / "nbs" / "api" / "core" / "00_report.ipynb", tmp_path / "nbs")
+    shutil.copy(ROOT / "nbs" / "api" / "core" / "io" / "00_report.ipynb", tmp_path / "nbs")
     for name in ("report.py", "leftover.py"):
-        (tmp_path / "lib" / "fastbunch" / "core" / name).write_text("edited = True\n")
-    assert {"lib/fastbunch/core/report.py", "lib/fastbunch/core/leftover.py"} <= set(differences(tmp_path))
+        (tmp_path / "lib" / "fastbunch" / "core" / "io" / name).write_text("edited = True\n")
+    assert {"lib/fastbunch/core/io/report.py", "lib/fastbunch/core/io/leftover.py"} <= set(differences(tmp_path))
 
 
 def test_the_readme_example_runs(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ class Case:
     read = list_type = block_type = bunch_type = None
     block_options = {}  # Small sizes, with augmentation left on
     has_commands = True
+    has_accents = True  # Whether a text file of `formats` has one
     files_are_items = True  # False if annotations name the files, so that they cannot be renamed
     takes_labels = False  # Whether the block can be the input of a CategoryBlock
     train_flags = []  # For a quick `fastbunch train`

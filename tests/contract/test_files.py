@@ -14,7 +14,6 @@ SAVED = {
     "a byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines at the end": lambda text: f"{text}\n\n".encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
@@ -48,6 +47,22 @@ def test_a_file_reads_the_same_however_it_was_saved(case, samples, tmp_path, how
         for path in text_files(saved):
             path.write_bytes(SAVED[how](path.read_text(encoding="utf-8")))
         assert content(case, saved) == content(case, clean), clean.name
+
+
+def test_another_encoding_is_named_in_the_report_or_by_the_user(case, samples, tmp_path):
+    n_guessed = 0
+    for clean in samples:
+        saved = shutil.copytree(clean, tmp_path / "saved" / clean.name)
+        for path in text_files(saved):
+            path.write_bytes(path.read_text(encoding="utf-8").encode("cp1252"))
+        assert content(case, saved, encoding="cp1252") == content(case, clean), clean.name
+        with quietly():
+            report = case.read(saved, n_workers=0).report
+        guesses = [entry for entry in report.repaired if "`encoding=`" in entry.reason]
+        checksum, n_skipped, n_repaired = content(case, clean)
+        assert content(case, saved) == (checksum, n_skipped, n_repaired + len(guesses)), clean.name
+        n_guessed += len(guesses)
+    assert n_guessed or not case.has_accents
 
 
 def test_upper_case_extensions_and_litter(case, samples, tmp_path):

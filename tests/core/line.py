@@ -8,7 +8,7 @@ from fasttransform import Transform
 from torch import nn
 
 from fastbunch import BunchLearner, ItemList
-from fastbunch.core.loader import PlannedDL
+from fastbunch.core.data.loading.loader import PlannedDL
 
 
 class PointList(ItemList):

@@ -21,7 +21,7 @@ def test_archives(tmp_path):
         archive.writestr("META-INF/container.xml", '<container><rootfile full-path="a.xml"/></container>')
         archive.writestr("a.xml", SCORES["musicxml"])
     np.savez_compressed(tmp_path / "cat.npz", train=np.tile([[1, 2, 0], [3, -1, 1]], (50, 1, 1)))
-    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"again\n" * 100_000))
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"again " * 100_000))
     for read in (read_music, read_strokes, read_text):
         assert len(read(tmp_path))
         with pytest.raises(DataError, match="unpacks to .* over the limit max_unpacked_bytes=500"):

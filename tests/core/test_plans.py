@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastbunch.core.items import ItemList
-from fastbunch.core.plans import PieceStreamPlan, StreamPlan, bucketed_plan
-from fastbunch.core.splits import grouped_split
-from fastbunch.core.store import Store, pack
+from fastbunch.core.data.items import ItemList
+from fastbunch.core.data.plans import PieceStreamPlan, StreamPlan, bucketed_plan
+from fastbunch.core.data.splits import grouped_split
+from fastbunch.core.data.store import Store, pack
 
 lengths = st.lists(st.integers(0, 40), min_size=1, max_size=30).map(np.array)
 sizes = st.integers(1, 9)

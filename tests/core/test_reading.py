@@ -10,7 +10,8 @@ from fastcore.foundation import L
 
 from core.words import WordList, read_words, write_words
 from fastbunch import DataError, DataWarning, read_items
-from fastbunch.core import store, workers
+from fastbunch.core.data import store
+from fastbunch.core.io import workers
 from helpers import ROOT, quietly, reasons
 
 
@@ -60,7 +61,7 @@ def test_every_change_to_the_files_is_seen_and_replaces_the_entry(folder, cache)
     assert list(read_words(folder)) == ["ut", "mi", "re"]
     (folder / "002.txt").unlink()
     assert list(read_words(folder)) == ["ut", "re"]
-    assert len(list(cache.glob("*.npz"))) == 1 and list(old) == ["do", "re", "mi"]
+    assert len(list(cache.glob("*/*.npz"))) == 1 and list(old) == ["do", "re", "mi"]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_every_change_to_the_files_is_seen_and_replaces_the_entry(folder, cache)
 )
 def test_a_damaged_entry_is_rebuilt(folder, cache, damage):
     read_words(folder)
-    (entry,) = cache.glob("*.npz")
+    (entry,) = cache.glob("*/*.npz")
     entry.write_bytes(damage(entry.read_bytes()))
     assert list(read_words(folder)) == ["do", "re", "mi"]
 
@@ -146,21 +147,21 @@ def parse_many(source, report):
 def test_spooled_records_keep_their_order_and_a_late_failure_leaves_none(
     tmp_path, cache, monkeypatch, n_workers, part_size
 ):
-    monkeypatch.setattr("fastbunch.core.spool._PART_SIZE", part_size)
+    monkeypatch.setattr("fastbunch.core.data.spool._PART_SIZE", part_size)
     words = ["a", "b", "bad", "c"] * 8
     with pytest.warns(DataWarning, match="8 skipped"):
         items = read_items(
             WordList, write_words(tmp_path, words), parse_many, suffixes=[".txt"], key=0, n_workers=n_workers
         )
     assert list(items) == [f"{word}{number}" for word in words if word != "bad" for number in range(7)]
-    assert {path.suffix for path in cache.iterdir()} <= {".npz", ".lock"}
+    assert {path.suffix for path in cache.rglob("*.*")} <= {".npz", ".json", ".lock"}
 
 
 def test_a_full_disk_while_spooling_is_not_blamed_on_the_file(folder, monkeypatch):
     def no_space(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("fastbunch.core.spool._PART_SIZE", 1)
+    monkeypatch.setattr("fastbunch.core.data.spool._PART_SIZE", 1)
     monkeypatch.setattr("numpy.savez", no_space)
     with pytest.raises(OSError, match="Cannot write the cache.*No space"):
         read_words(folder, n_workers=1)

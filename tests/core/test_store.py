@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastbunch import DataError
-from fastbunch.core import store
-from fastbunch.core.arrays import parse_npy
-from fastbunch.core.store import Column, open_store, pack, write_store
+from fastbunch.core.data import store
+from fastbunch.core.data.store import Column, open_store, pack, write_store
+from fastbunch.core.io.arrays import parse_npy
 
 records = st.lists(st.tuples(st.text(), st.lists(st.integers(0, 255), max_size=9)), min_size=1, max_size=12)
 

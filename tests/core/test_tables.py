@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastbunch import DataError
-from fastbunch.core.files import decode_text
-from fastbunch.core.tables import json_lines, read_table
+from fastbunch.core.io.decoding import decode_text
+from fastbunch.core.io.records import json_lines
+from fastbunch.core.io.tables import read_table
 
 CELLS = st.text('xy é,;|\t"\n', min_size=1).filter(str.strip)
 

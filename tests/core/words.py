@@ -5,8 +5,8 @@ import signal
 import time
 from pathlib import Path
 
-from fastbunch.core.items import ItemList
-from fastbunch.core.reading import read_items
+from fastbunch.core.data.items import ItemList
+from fastbunch.core.data.reading import read_items
 
 
 class WordList(ItemList):
@@ -21,8 +21,8 @@ def parse_word(source, report):
     if log := os.environ.get("WORDS_LOG"):
         with open(log, "a") as file:
             file.write(f"{word} {os.getpid()}\n")
-    if word == "crash":
-        os.kill(os.getpid(), signal.SIGKILL)
+    if word in ("crash", "killed"):
+        os.kill(os.getpid(), signal.SIGSEGV if word == "crash" else signal.SIGKILL)
     if word == "wait":
         time.sleep(float(os.environ.get("WORDS_WAIT", 0)))
     yield {"source": source.name, "word": word}

@@ -5,7 +5,7 @@ from torch import nn
 from contract.case import Case
 from dna.tutorial import Strand, StrandBlock, StrandDataBunch, StrandList, read_dna
 from fastbunch import BunchLearner
-from fastbunch.core.metrics import TokenLoss
+from fastbunch.core.train.metrics import TokenLoss
 from helpers import one_to_a_folder
 
 
@@ -14,6 +14,8 @@ class DnaCase(Case):
     read, list_type = staticmethod(read_dna), StrandList
     block_type, bunch_type = staticmethod(StrandBlock), StrandDataBunch
     takes_labels, has_commands = True, False
+
+    has_accents = False
 
     def write(self, folder, n_items):
         for seed in range(n_items):

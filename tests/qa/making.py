@@ -6,8 +6,8 @@ from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import QADataBunch
-from fastbunch.text.tokenizers import load_tokenizer
 
 NOUNS = "mill river bridge tower barn field road chapel market harbour forge well".split()
 VERBS = "faces hides joins follows shades passes".split()

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, QAItem, qa_learner, read_qa, score_answers
-from fastbunch.qa.tokens import Layout, _encode, _table, _WordCache, tokens_of
+from fastbunch.qa.tokens import Windowing, _encode, _table, _WordCache, tokens_of
 from fastbunch.qa.windows import windows_of
-from fastbunch.text.tokenizers import load_tokenizer
 from qa.making import bunch, own_rows, rows_of
 
 TOKENIZERS = ["FacebookAI/roberta-base", "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"]
@@ -47,12 +47,12 @@ def test_the_layouts_of_public_data_agree(folder):
 def test_windows_and_labels_in_four_scripts(folder, name, file):
     golden = json.loads((folder / "golden-label-recovery.json").read_text())["results"][name][file]
     tokenizer, items = published(name), read_qa(folder / file)
-    windows = windows_of(items, Layout(tokenizer))
+    windows = windows_of(items, Windowing(tokenizer))
     assert golden["windows_384_128"] in (None, len(windows.item))
 
     assert len(set(windows.item[windows.targets[:, 2] == 0])) >= (golden["in_some_window"] or 0)
 
-    taught, recovered = windows_of(items, Layout(tokenizer), training=True), {}
+    taught, recovered = windows_of(items, Windowing(tokenizer), training=True), {}
     spans = taught.tokens.columns["spans"].values
     for number in np.flatnonzero(taught.targets[:, 2] == 0):
         first, last = taught.passage_start[number] + taught.targets[number, :2] - taught.lead[number]
@@ -62,7 +62,7 @@ def test_windows_and_labels_in_four_scripts(folder, name, file):
     exact = sum(item.passage[start:end].strip() == item.answers[0].text.strip() for item, (start, end) in pairs)
     assert exact >= golden["exact"]
 
-    lengths = np.diff(tokens_of(items._store, Layout(tokenizer)).columns["question"].offsets)
+    lengths = np.diff(tokens_of(items._store, Windowing(tokenizer)).columns["question"].offsets)
     some = items[lengths < 200][::23]
     ours = rows_of(bunch(some, tokenizer=tokenizer, max_length=384, stride=128, bs=64).test_dl(some))
     assert ours == [row for item in some for row in own_rows(tokenizer, item, 384, 128)]

@@ -48,7 +48,7 @@ PARTS = [
 
 def drawing_of(ids, masked, masking, layout):
     """The text for the tokens `ids` of the byte-level tokenizer, with U+110000 as None."""
-    from fastbunch.text.vocabulary import vocabulary_of
+    from fastbunch.language.vocabulary import vocabulary_of
 
     parts, is_masked = [], False
     for token, drawn_as_mask in zip(ids, masked, strict=False):

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from fastbunch.text.tokenizers import load_tokenizer
+from fastbunch.language.tokenizers import load_tokenizer
 from text.making import tokenizer_of
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from fastbunch.language.tokenizers import load_tokenizer, train_tokenizer
 from fastbunch.text import MaskedTextDataBunch
 from fastbunch.text.config import small_config
-from fastbunch.text.tokenizers import load_tokenizer, train_tokenizer
 
 WORDS = "the cat sat on a mat while another dog chased unhappy rabbits through gardens and meadows".split()
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from fastbunch import DataError
+from fastbunch.language.tokenizers import load_tokenizer, tokenizer_key, train_tokenizer
 from fastbunch.text import MaskedTextBlock, TextItem, read_text, tokenizers, transforms
-from fastbunch.text.tokenizers import load_tokenizer, tokenizer_key, train_tokenizer
 from helpers import same_batches
 from text.making import documents, loaders, unmasked
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fastbunch import DataError
+from fastbunch.language.tokenizers import train_tokenizer
+from fastbunch.language.vocabulary import vocabulary_of
 from fastbunch.text import MaskTokens, mask_tokens
-from fastbunch.text.tokenizers import train_tokenizer
-from fastbunch.text.vocabulary import vocabulary_of
 from text.making import WORDS
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.limits import check_limit
-from ..core.report import DataError, Report
+from ..core.io.limits import check_limit
+from ..core.io.report import DataError, Report
 from .formats import Entry, Label
 from .images import Picture, Size, check_pixels, turn_pixels, turn_points, turned_size
 from .item import DetectionItem, Truth, clip_boxes

@@ -15,7 +15,7 @@ from fastai.callback.core import Callback
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .callbacks import Moment, check_moments, epoch_of
 from .recipe import check_probability
 

@@ -14,9 +14,10 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 from fastai.data.block import TransformBlock
 
-from ..core.databunch import DataBunch
-from ..core.report import DataError, Errors, check_choice
-from ..core.splits import grouped_split
+from ..core.data.loading.databunch import DataBunch
+from ..core.data.splits import grouped_split
+from ..core.io.options import check_choice
+from ..core.io.report import DataError, Errors
 from .lists import DetectionItemList
 from .loader import EXTRAS, DetectionLoader
 from .readers import read_detection
@@ -107,5 +108,5 @@ class DetectionDataBunch(DataBunch):
         **options: Any,  # For the reader, the block, the `DataBlock` or the loaders
     ) -> Self:
         "Read `source`, split it and make the loaders."
-        options = {"splitter": dataset_splitter(valid, valid_pct=valid_pct, seed=seed), **options}
+        options["valid"] = valid
         return super().from_source(source, bs=bs, valid_pct=valid_pct, seed=seed, **options)

@@ -20,11 +20,11 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ..core.commands import unused_path
-from ..core.display import Batch
-from ..core.files import FilePath, atomic_write
-from ..core.loader import PlannedDL
-from ..core.report import check_choice, check_count
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.runtime import Batch
+from ..core.io.files import FilePath, atomic_write
+from ..core.io.options import check_choice, check_count
+from ..core.train.commands import unused_path
 from .layout import kind_of
 from .recipe import check_probability
 from .transforms import to_bytes, to_corners

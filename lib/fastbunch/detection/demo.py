@@ -9,7 +9,7 @@ __all__ = ['demo_items']
 import cv2
 import numpy as np
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .item import DetectionItem
 from .lists import DetectionItemList
 from .readers import read_detection

@@ -16,9 +16,9 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from ..core.markup import parse_xml
-from ..core.report import DataError, Report, cause
-from ..core.tables import numbered_rows
+from ..core.io.markup import parse_xml
+from ..core.io.report import DataError, Report, cause
+from ..core.io.tables import numbered_rows
 from .images import IMAGE_SUFFIXES
 
 # %% ../../../nbs/api/detection/04_formats.ipynb #465c4390
@@ -221,7 +221,7 @@ def _cell_number(has_decimal_commas: bool, cell: str) -> float:
 
 def parse_table(source: str, data: bytes, report: Report) -> list[Entry]:
     "The images of a table with a row for each box."
-    rows = numbered_rows(data, wanted=_HEADINGS, on_error=lambda line, why: report.skip(f"{source}#{line}", why))
+    rows = list(numbered_rows(data, wanted=_HEADINGS, on_error=lambda line, why: report.skip(f"{source}#{line}", why)))
     if not rows:
         return []
     header = {re.sub(r"[\W_]", "", name): name for name in rows[0][1]}

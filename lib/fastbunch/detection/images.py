@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..core.limits import check_limit
-from ..core.reading import Source
-from ..core.report import DataError
+from ..core.io.limits import check_limit
+from ..core.io.report import DataError
+from ..core.io.sources import Source
 
 # %% ../../../nbs/api/detection/01_images.ipynb #5f8e57c8
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")

@@ -18,9 +18,9 @@ import numpy.typing as npt
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from ..core.items import Item
-from ..core.reading import Source
-from ..core.report import DataError, naming
+from ..core.data.items import Item
+from ..core.io.report import DataError, naming
+from ..core.io.sources import Source
 from fastbunch.detection.images import (
     Picture,
     Size,

@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from ..core.display import Batch
-from ..core.report import check_choice
+from ..core.data.loading.runtime import Batch
+from ..core.io.options import check_choice
 
 # %% ../../../nbs/api/detection/16_layout.ipynb #0c5a1416
 Style = Literal["deim", "transformers"]

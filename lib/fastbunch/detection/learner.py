@@ -18,9 +18,10 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
 
-from ..core.files import FilePath, atomic_write, find_files
-from ..core.learner import BunchLearner
-from ..core.report import DataError, Report
+from ..core.io.files import FilePath, atomic_write
+from ..core.io.paths import find_files
+from ..core.io.report import DataError, Report
+from ..core.train.learner import BunchLearner
 from .images import IMAGE_SUFFIXES
 from .item import DetectionItem
 from .lists import DetectionItemList, pack_detection

@@ -14,12 +14,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.display import show_grid
-from ..core.files import FilePath
-from ..core.items import ItemList
-from ..core.reading import Source
-from ..core.report import check_choice, naming
-from ..core.store import Record, Store, pack, write_store
+from ..core.data.items import ItemList
+from ..core.data.loading.display import show_grid
+from ..core.data.store import Record, Store, pack, write_store
+from ..core.io.files import FilePath
+from ..core.io.options import check_choice
+from ..core.io.report import naming
+from ..core.io.sources import Source
 from .images import Picture
 from .item import DetectionItem, Truth
 
@@ -67,6 +68,7 @@ class DetectionItemList(ItemList[DetectionItem]):
     "Annotated images, packed. Indexing gives a `DetectionItem`."
 
     kind = "detection"
+    _later_fields = ("component",)
     _whereabouts = "source", "file"  # A saved list holds the files, whose digests are already the keys
 
     @property

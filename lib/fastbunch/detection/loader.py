@@ -17,11 +17,11 @@ import numpy as np
 from fastai.data.core import Datasets
 from matplotlib.axes import Axes
 
-from ..core.display import Batch
-from ..core.loader import IGNORE, Epoch, PlannedDL
-from ..core.plans import Plan, Rows
-from ..core.report import DataError, Errors, Report, announce, check_choice
-from ..core.runtime import seeded_globals
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.runtime import Batch, seeded_globals
+from ..core.data.plans import IGNORE, Epoch, Plan, Rows
+from ..core.io.options import check_choice
+from ..core.io.report import DataError, Errors, Report, announce
 from .images import Size
 from .item import DetectionItem
 from .lists import DetectionItemList, pack_detection

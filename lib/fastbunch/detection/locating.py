@@ -11,9 +11,10 @@ import re
 import unicodedata
 from pathlib import Path, PurePath
 
-from ..core.files import decode_text, find_files
-from ..core.reading import Source
-from ..core.report import DataError, Report
+from ..core.io.decoding import decode_text
+from ..core.io.paths import find_files
+from ..core.io.report import DataError, Report
+from ..core.io.sources import Source
 from .formats import skipping
 from .images import IMAGE_SUFFIXES
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import mask as coco_mask
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .images import Size, load_pixels
 
 # %% ../../../nbs/api/detection/02_masks.ipynb #b8b7f81f

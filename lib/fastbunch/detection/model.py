@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 
 # %% ../../../nbs/api/detection/20_model.ipynb #75150bdd
 def _conv(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:

@@ -16,10 +16,10 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
-from ..core.cache import derived_store
-from ..core.report import naming
-from ..core.store import Columns, Store, pack
-from ..core.workers import default_workers
+from ..core.data.derived import derived_whole
+from ..core.data.store import Columns, Store, pack
+from ..core.io.report import naming
+from ..core.io.workers import default_workers
 from .images import Size, load_pixels
 from .item import DetectionItem
 from .lists import DetectionItemList, picture_of
@@ -49,7 +49,7 @@ class Pyramids:
         self.store, self.rows, self.size, self.fit = items._store, items._rows, size, fit
         self.cached = Store({}, {})
         if budget and len(items):
-            self.cached = derived_store(
+            self.cached = derived_whole(
                 self.store, "detection-pixels", [1, size, fit, budget], lambda: self._chunks(budget)
             )
 

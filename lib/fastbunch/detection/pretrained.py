@@ -15,7 +15,7 @@ import torch
 from fastai.callback.core import Callback
 from torch import Tensor, nn
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .losses import DetectionLoss
 
 # %% ../../../nbs/api/detection/22_pretrained.ipynb #1d7c4035

@@ -17,14 +17,18 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from ..core.cache import cached_store
-from ..core.files import FilePath, find_files
-from ..core.items import ItemList, content_keys
-from ..core.limits import Limits, as_limits, in_force
-from ..core.markup import parse_json
-from ..core.reading import Source, read_items
-from ..core.report import DataError, DataWarning, Errors, Report, announce, check_choice
-from ..core.store import Columns, Record, Store, join, pack
+from ..core.data.cache import cached_store
+from ..core.data.items import ItemList, content_keys
+from ..core.data.reading import read_items
+from ..core.data.store import Columns, Record, Store, join, pack
+from ..core.io.files import FilePath
+from ..core.io.limits import Limits, as_limits, in_force
+from ..core.io.markup import parse_json
+from ..core.io.options import check_choice
+from ..core.io.paths import find_files
+from ..core.io.remote import StorageOptions
+from ..core.io.report import DataError, DataWarning, Errors, Report, announce
+from ..core.io.sources import Source
 from .audit import audit, leaks
 from .formats import Entry, Label, parse_coco, parse_table, parse_voc, skipping
 from fastbunch.detection.images import (
@@ -219,6 +223,9 @@ def read_detection(
     recurse: bool = True,  # Look for annotation files in subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # What one file may ask of the reader
+    encoding: str | None = None,  # Of the text files; detected for each if left out
+    storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> DetectionItemList:
     "Read COCO JSON, Pascal VOC, YOLO and CSV, and audit the boxes against their images. The result is cached."
@@ -229,7 +236,15 @@ def read_detection(
     folder = None if images is None else os.path.abspath(os.path.expanduser(images))
     if folder and not os.path.isdir(folder):
         raise DataError(f"{folder}: there is no such folder of images")
-    read = partial(read_items, recurse=recurse, limits=limits, n_workers=n_workers)
+    read = partial(
+        read_items,
+        recurse=recurse,
+        limits=limits,
+        encoding=encoding,
+        storage_options=storage_options,
+        executor=executor,
+        n_workers=n_workers,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # The steps' reports are announced as one
         parsed = read(_Annotations, source, _parse, suffixes=_SUFFIXES, key=_PARSER_VERSION, side_files=_side_files)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .images import Size
 
 # %% ../../../nbs/api/detection/11_recipe.ipynb #7d51c271

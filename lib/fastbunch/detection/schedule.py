@@ -11,8 +11,8 @@ from typing import Literal
 
 from fastai.callback.core import Callback
 
-from ..core.files import FilePath
-from ..core.report import check_choice
+from ..core.io.files import FilePath
+from ..core.io.options import check_choice
 from .averaging import WeightAverage
 from fastbunch.detection.callbacks import (
     DetectionMixUp,

@@ -17,7 +17,8 @@ from fastai.torch_core import TensorImage
 from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
-from ..core.report import DataError, check_choice, naming
+from ..core.io.options import check_choice
+from ..core.io.report import DataError, naming
 from .images import Size, load_pixels
 from .item import DetectionItem, clip_boxes
 from .lists import DetectionItemList, pack_detection

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..core.files import decode_text, find_files
-from ..core.reading import Source
-from ..core.report import DataError, Report
+from ..core.io.decoding import decode_text
+from ..core.io.paths import find_files
+from ..core.io.report import DataError, Report
+from ..core.io.sources import Source
 from .formats import Entry, Label, class_name, number, skipping
 from .images import IMAGE_SUFFIXES
 from .locating import root_of, split_name, stem_of, text_lines

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from fastai.data.block import TransformBlock
 
-from ..core.databunch import DataBunch
-from ..core.display import Batch
-from ..core.files import FilePath
+from ..core.data.loading.databunch import DataBunch
+from ..core.data.loading.runtime import Batch
+from ..core.io.files import FilePath
 from .item import MusicItem
 from .preloader import MusicPreloader
 from .readers import read_music

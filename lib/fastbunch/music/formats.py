@@ -17,10 +17,11 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 import symusic
 
-from ..core.arrays import parse_npy
-from ..core.limits import check_limit
-from ..core.reading import Source
-from ..core.report import DataError, check_choice
+from ..core.io.arrays import parse_npy
+from ..core.io.limits import check_limit
+from ..core.io.options import check_choice
+from ..core.io.report import DataError
+from ..core.io.sources import Source
 from .midi import is_midi, parse_midi, score_notes
 from .notes import Notes, as_integers, from_npenc, shorten_silences, split_parts, tidy, to_npenc
 from .tokens import check_ids, check_pairs, ids_to_npenc, is_music, npenc_to_ids, positions_of

@@ -14,10 +14,11 @@ import numpy.typing as npt
 import torch
 from matplotlib.axes import Axes
 
-from ..core.files import FilePath, atomic_write
-from ..core.items import Item
-from ..core.reading import as_source
-from ..core.report import DataError, Report, announce, check_choice, check_count, naming
+from ..core.data.items import Item
+from ..core.io.files import FilePath, atomic_write
+from ..core.io.options import check_choice, check_count
+from ..core.io.report import DataError, Report, announce, naming
+from ..core.io.sources import as_source
 from .display import piano_roll, synthesise, visible_notes
 from .formats import Encoder, find_pieces
 from .midi import write_midi

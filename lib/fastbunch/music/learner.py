@@ -15,10 +15,10 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
 
-from ..core.callbacks import MemoryCallback
-from ..core.learner import BunchLearner
-from ..core.metrics import Perplexity, TokenAccuracy, TokenLoss
-from ..core.report import naming
+from ..core.io.report import naming
+from ..core.train.callbacks import MemoryCallback
+from ..core.train.learner import BunchLearner
+from ..core.train.metrics import Perplexity, TokenAccuracy, TokenLoss
 from .item import MusicItem
 from .model import MusicState, MusicTransformer
 from .preloader import MusicPreloader

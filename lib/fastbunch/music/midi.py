@@ -13,7 +13,7 @@ import numpy as np
 import symusic
 from numba import njit
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .notes import STEPS_PER_BEAT, Notes, quantise
 
 # %% ../../../nbs/api/music/04_midi.ipynb #2eb498c4

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from ..core.runtime import send
+from ..core.data.loading.runtime import send
 from ..layers.transformer import CausalTransformer, Past
 from .vocab import STANDARD_VOCAB, MusicVocab
 

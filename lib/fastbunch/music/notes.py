@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from numba import njit
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .vocab import MAX_DURATION
 
 # %% ../../../nbs/api/music/02_notes.ipynb #d8c87a8d

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from ..core.loader import IGNORE, Epoch, PlannedDL
-from ..core.plans import ItemPlan, PieceStreamPlan, Plan, Rows, StreamPlan, bucketed_plan
-from ..core.report import DataError, check_count
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.plans import IGNORE, Epoch, ItemPlan, PieceStreamPlan, Plan, Rows, StreamPlan, bucketed_plan
+from ..core.io.options import check_count
+from ..core.io.report import DataError
 from .item import MusicItem
 from .readers import MusicItemList, pack_music
 from .tokens import positions_of

@@ -11,15 +11,18 @@ from functools import cached_property, partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numba import njit
 
-from ..core.items import ItemList, content_keys
-from ..core.limits import Limits
-from ..core.reading import Source, read_items
-from ..core.report import Errors, Report, cause
-from ..core.store import Record, Store, pack
+from ..core.data.items import ItemList, content_keys
+from ..core.data.reading import read_items
+from ..core.data.store import Record, Store, pack
+from ..core.io.limits import Limits
+from ..core.io.remote import StorageOptions
+from ..core.io.report import Errors, Report, cause
+from ..core.io.sources import Source
 from .formats import SCORE_SUFFIXES, SUFFIXES, Encoder, Loader, Part, Tokens, find_pieces
 from .item import MusicItem
 from .midi import write_midi
@@ -128,6 +131,9 @@ def read_music(
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
+    encoding: str | None = None,  # Of the text files; detected for each if left out
+    storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> MusicItemList:
     "Read MIDI, MusicXML, ABC, kern and musicautobot's `.npy` files. Files are parsed once and cached."
@@ -148,6 +154,9 @@ def read_music(
         recurse=recurse,
         errors=errors,
         limits=limits,
+        encoding=encoding,
+        storage_options=storage_options,
+        executor=executor,
         n_workers=n_workers,
         before_parsing=_load_parsers,
     )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .item import MusicItem
 from .notes import HIGHEST_PITCH, LOWEST_PITCH, MAX_NOTE_LENGTH, STEPS_PER_BAR
 from .tokens import is_music, positions_of

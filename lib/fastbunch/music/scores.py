@@ -19,10 +19,10 @@ from typing import Any
 from music21 import abcFormat, chord, clef, converter, harmony, instrument, meter, note, stream, tempo, tie
 from music21.musicxml.xmlToM21 import MusicXMLImporter
 
-from ..core.files import decode_text
-from ..core.limits import unzip
-from ..core.markup import parse_xml
-from ..core.report import DataError
+from ..core.io.decoding import decode_text
+from ..core.io.limits import unzip
+from ..core.io.markup import parse_xml
+from ..core.io.report import DataError
 from .midi import separate_voices
 from .notes import STEPS_PER_BEAT, Notes, quantise
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from numba import njit
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .notes import SEPARATOR, as_integers
 from .vocab import MAX_DURATION, MusicVocab
 

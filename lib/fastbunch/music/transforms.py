@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from fasttransform import Transform
 
-from ..core.display import Batch
+from ..core.data.loading.runtime import Batch
 from .item import MusicItem
 from .notes import HIGHEST_PITCH, LOWEST_PITCH
 from .vocab import STANDARD_VOCAB, MusicVocab

@@ -8,7 +8,7 @@ __all__ = ['QABlock', 'QADataBunch']
 # %% ../../../nbs/api/qa/11_block.ipynb #13a9c6f2
 from fastai.data.block import TransformBlock
 
-from ..core.databunch import DataBunch
+from ..core.data.loading.databunch import DataBunch
 from .loader import QALoader
 from .readers import read_qa
 from .transforms import ToQAItem

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.commands import Run, save_preview, spread, unused_path
-from ..core.files import decode_text
-from ..core.limits import Limits
-from ..core.reading import as_source
-from ..core.report import Errors, check_count, naming
+from ..core.io.decoding import decode_text
+from ..core.io.limits import Limits
+from ..core.io.options import check_count
+from ..core.io.report import Errors, naming
+from ..core.io.sources import as_source
+from ..core.train.commands import Run, save_preview, spread, unused_path
 from .block import QADataBunch
 from .demo import demo_items
 from .item import KINDS, Answer

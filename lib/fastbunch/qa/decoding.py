@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .item import KINDS, NO, YES, Answer
 from .spans import with_marks
 from .windows import Windows

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.reading import Source
-from ..core.report import DataError, Report, cause
+from ..core.io.report import DataError, Report, cause
+from ..core.io.sources import Source
 from .item import KINDS, Answer, Kind, QAItem, Scoring, Turn
 from .records import as_list, as_number, as_records, as_text, is_blank, records_in, structured
 from .spans import locate, scored_words

@@ -12,10 +12,11 @@ from typing import Literal, get_args
 
 from matplotlib.axes import Axes
 
-from ..core.items import Item
-from ..core.report import DataError, check_choice
+from ..core.data.items import Item
+from ..core.io.options import check_choice
+from ..core.io.report import DataError
+from ..language.display import Part, draw_text
 from .spans import locate
-from ..text.display import Part, draw_text
 
 # %% ../../../nbs/api/qa/02_item.ipynb #f49c71eb
 Kind = Literal["span", "yes", "no", "unknown"]

@@ -19,17 +19,17 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..core.callbacks import pad_to_widest
-from ..core.files import FilePath
-from ..core.learner import BunchLearner
-from ..core.report import check_count
+from ..core.io.files import FilePath
+from ..core.io.options import check_count
+from ..core.train.callbacks import pad_to_widest
+from ..core.train.learner import BunchLearner
+from ..language.tokenizers import load_tokenizer
 from .decoding import Reading
 from .item import KINDS, NO, YES, Answer, QAItem
 from .loader import QALoader
 from .metrics import AnswerExactMatch, AnswerF1, QALoss, threshold_for
 from .model import RULED_OUT, QAModel, without_padding
 from .readers import kinds_of, read_qa
-from ..text.tokenizers import load_tokenizer
 
 # %% ../../../nbs/api/qa/16_learner.ipynb #6f29dbd4
 def _logits(output: Any, attention: Tensor) -> tuple[Tensor, ...]:

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from fastai.data.core import Datasets
 
-from ..core.loader import IGNORE, Epoch, PlannedDL
-from ..core.plans import ItemPlan, Plan, Rows, bucketed_plan
-from ..core.report import DataWarning
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.plans import IGNORE, Epoch, ItemPlan, Plan, Rows, bucketed_plan
+from ..core.io.report import DataWarning
+from ..language.tokenizers import load_tokenizer
 from .item import KINDS, NO, YES, Answer, QAItem
 from .readers import QAItemList, pack_questions
 from .spans import trim
-from .tokens import Layout
+from .tokens import Windowing
 from .transforms import ToQAItem
 from .windows import Windows, gather, windows_of
-from ..text.tokenizers import load_tokenizer
 
 # %% ../../../nbs/api/qa/10_loader.ipynb #6d4918b7
 class WindowPlan(ItemPlan):
@@ -62,7 +62,7 @@ class QALoader(PlannedDL):
         self.max_length, self.stride, self.history = max_length, stride, history
         self.max_question_length, self.narrow = max_question_length, narrow
         self._given, self._warned = self.tokenizer, False
-        self._layout = Layout(self.tokenizer, max_length, stride, history, max_question_length, narrow)
+        self._layout = Windowing(self.tokenizer, max_length, stride, history, max_question_length, narrow)
         self.pad_values = (self._layout.template.pad,)
         super().__init__(dataset, bs, **options)
 
@@ -106,7 +106,7 @@ class QALoader(PlannedDL):
     def latest_windows(self) -> tuple[Windows, np.ndarray]:
         "The windows of the current pass, and the number of each row of the latest batch."
         assert self.position is not None and isinstance(self.position[0], WindowPlan)
-        return self.position[0].windows, self._rows(*self.position).numbers
+        return self.position[0].windows, self.rank_rows(*self.position).numbers
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[QAItem, ...]:
         "A window as the tokenizer spells it, with the answer that the targets mark; twice, if there are targets."

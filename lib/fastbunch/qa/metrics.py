@@ -16,7 +16,7 @@ from fastai.learner import Learner, Metric
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ..core.loader import IGNORE
+from ..core.data.plans import IGNORE
 from .decoding import Reading, best_spans
 from .item import NO, SPAN, UNKNOWN
 from .loader import QALoader

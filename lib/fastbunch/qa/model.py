@@ -17,11 +17,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..core.files import FilePath
-from ..core.report import check_count
+from ..core.io.files import FilePath
+from ..core.io.options import check_count
+from ..layers.hub import first_line, quiet_transformers
 from .item import KINDS
-from ..text.backbones import quiet_transformers
-from ..text.tokenizers import first_line
 
 # %% ../../../nbs/api/qa/15_model.ipynb #af7bf22b
 def _refuse_missing(model: str, keys: list[str]) -> None:

@@ -9,14 +9,17 @@ __all__ = ['QAItemList', 'pack_questions', 'kinds_of', 'read_qa']
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from ..core.items import ItemList, content_keys
-from ..core.limits import Limits
-from ..core.reading import Source, read_items
-from ..core.report import Errors, Report
-from ..core.store import Record
+from ..core.data.items import ItemList, content_keys
+from ..core.data.reading import read_items
+from ..core.data.store import Record
+from ..core.io.limits import Limits
+from ..core.io.remote import StorageOptions
+from ..core.io.report import Errors, Report
+from ..core.io.sources import Source
 from .formats import find_questions
 from .item import KINDS, Answer, QAItem, Scoring
 from .records import SUFFIXES
@@ -106,6 +109,9 @@ def read_qa(
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
+    encoding: str | None = None,  # Of the text files; detected for each if left out
+    storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> QAItemList:
     "Read SQuAD and CoQA as JSON, JSON Lines or CSV, an item for each question. Files are parsed once and cached."
@@ -122,5 +128,8 @@ def read_qa(
         recurse=recurse,
         errors=errors,
         limits=limits,
+        encoding=encoding,
+        storage_options=storage_options,
+        executor=executor,
         n_workers=n_workers,
     )

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.files import decode_text
-from ..core.markup import parse_json
-from ..core.reading import Source
-from ..core.report import DataError, Report
-from ..core.tables import column_name, json_lines, numbered_rows
+from ..core.io.decoding import decode_text
+from ..core.io.markup import parse_json
+from ..core.io.records import json_lines
+from ..core.io.report import DataError, Report
+from ..core.io.sources import Source
+from ..core.io.tables import column_name, numbered_rows
 
 # %% ../../../nbs/api/qa/03_records.ipynb #37b31425
 _WRAPPERS = {"array", "int32", "int64", "str_"}

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..core.files import FilePath, atomic_write
+from ..core.io.files import FilePath, atomic_write
 from .item import Answer, QAItem
 from .spans import scored_words
 

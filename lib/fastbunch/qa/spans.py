@@ -12,7 +12,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 
 # %% ../../../nbs/api/qa/01_spans.ipynb #57d4ae3d
 Span = tuple[int, int]

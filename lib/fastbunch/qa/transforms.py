@@ -12,11 +12,12 @@ from typing import Any
 from fasttransform import Transform
 from torch import Tensor
 
-from ..core.report import DataError, check_count
+from ..core.io.options import check_count
+from ..core.io.report import DataError
+from ..language.tokenizers import load_tokenizer, train_tokenizer
 from .item import QAItem
 from .readers import read_qa
 from .tokens import encodable
-from ..text.tokenizers import load_tokenizer, train_tokenizer
 
 # %% ../../../nbs/api/qa/09_transforms.ipynb #8da5cceb
 def as_item(source: object) -> QAItem:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ..core.loader import IGNORE
-from ..core.store import Store, offsets_of
+from ..core.data.plans import IGNORE
+from ..core.data.store import Store, offsets_of
 from .item import NO, SPAN, UNKNOWN, YES
 from .readers import QAItemList, kinds_of
-from .tokens import Layout, Template, tokens_of
+from .tokens import Template, Windowing, tokens_of
 
 # %% ../../../nbs/api/qa/08_windows.ipynb #fa82409b
 class Windows(NamedTuple):
@@ -44,8 +44,8 @@ def _targets(kind: np.ndarray, first: np.ndarray, last: np.ndarray, length: np.n
     targets[:, kind < 0] = IGNORE
     return targets.T
 
-# %% ../../../nbs/api/qa/08_windows.ipynb #37c4a738
-def windows_of(items: QAItemList, layout: Layout, training: bool = False) -> Windows:
+# %% ../../../nbs/api/qa/08_windows.ipynb #4ba6334b
+def windows_of(items: QAItemList, layout: Windowing, training: bool = False) -> Windows:
     "The windows of `items`."
     if not len(items):
         none = np.empty(0, np.int64)

@@ -8,6 +8,7 @@ __all__ = ['Augment', 'CausalScreenshotLM', 'Layout', 'MaskedScreenshotLM', 'Mas
            'flatten_patches', 'original_layout', 'read_text', 'render_text', 'rendered_learner']
 
 # %% ../../../nbs/api/rendered/00_package.ipynb #7fe11fc8
+from ..language.readers import demo_items, read_text
 from .batches import flatten_patches, original_layout
 from .block import RenderedTextBlock, RenderedTextDataBunch, RenderText
 from .item import Screenshot
@@ -16,7 +17,6 @@ from .model import CausalScreenshotLM, MaskedScreenshotLM
 from .renderer import render_text
 from .settings import Augment, Layout, Masking, Patches, Tokens
 from .stacks import StackSize
-from ..text.readers import demo_items, read_text
 
 # %% ../../../nbs/api/rendered/00_package.ipynb #0edffbaf
 _all_ = [

@@ -14,7 +14,7 @@ import numpy as np
 import uharfbuzz as hb
 from PIL import Image
 
-from ..core.report import naming
+from ..core.io.report import naming
 from .fonts import Font
 
 # %% ../../../nbs/api/rendered/02_atlas.ipynb #0edd0dae

@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..core.loader import IGNORE
-from ..core.report import check_choice, check_count
+from ..core.data.plans import IGNORE
+from ..core.io.options import check_choice, check_count
 from .documents import SpecialIds
 from .renderer import Painted, as_images, as_patches
 from .settings import Patches

@@ -15,15 +15,16 @@ from fastai.data.block import TransformBlock
 from fastai.torch_core import TensorImageBW
 from fasttransform import Transform
 
-from ..core.databunch import DataBunch
-from ..core.report import Errors, check_choice
+from ..core.data.loading.databunch import DataBunch
+from ..core.io.options import check_choice
+from ..core.io.report import Errors
+from ..language.readers import read_text
+from ..language.tokenizers import load_tokenizer
+from ..language.transforms import ToTextItem, as_text_item
 from .fonts import FontSource, font_chain
 from .loader import RenderedTextLoader
 from .renderer import render_text
 from .settings import Augment, Layout, Masking, Mode, Patches, Preset, Tokens, make_settings
-from ..text.readers import read_text
-from ..text.tokenizers import load_tokenizer
-from ..text.transforms import ToTextItem, as_text_item
 
 # %% ../../../nbs/api/rendered/15_block.ipynb #d4437621
 class RenderedTextBlock(TransformBlock):

@@ -15,15 +15,15 @@ from typing import Any
 
 import uharfbuzz as hb
 
-from ..core.commands import Run, save_preview, unused_path
+from ..core.train.commands import Run, save_preview, unused_path
+from ..language import commands as text_commands
+from ..language.formats import SUFFIXES
+from ..language.readers import TextItemList
 from .block import RenderedTextDataBunch
 from .characters import NEWLINE, SPACE, UNSEEN, traits_of
 from .fonts import font_chain
 from .learner import TITLES, ModelName, Reconstruction, RenderedLearner, rendered_learner
 from .settings import make_settings
-from ..text import commands as text_commands
-from ..text.formats import SUFFIXES
-from ..text.readers import TextItemList
 
 # %% ../../../nbs/api/rendered/19_commands.ipynb #4122a823
 read = text_commands.read

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..core.report import DataError
-from ..core.store import Column, offsets_of
+from ..core.data.store import Column, offsets_of
+from ..core.io.report import DataError
+from ..language.readers import TextItemList
+from ..language.tokenizers import FastTokenizer
+from ..language.vocabulary import Vocabulary, uncut, vocabulary_of
 from .characters import kernel
-from ..text.readers import TextItemList
-from ..text.tokenizers import FastTokenizer
-from ..text.vocabulary import Vocabulary, uncut, vocabulary_of
 
 # %% ../../../nbs/api/rendered/11_documents.ipynb #5d4158c6
 class SpecialIds(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..core.store import offsets_of
+from ..core.data.store import offsets_of
 from .characters import MARK, MASK, kernel
 from .documents import Documents, Window
 from .lines import Lines

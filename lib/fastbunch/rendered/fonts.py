@@ -22,7 +22,7 @@ import matplotlib
 import uharfbuzz as hb
 from matplotlib.font_manager import findSystemFonts
 
-from ..core.report import DataError, naming
+from ..core.io.report import DataError, naming
 
 # %% ../../../nbs/api/rendered/01_fonts.ipynb #0e33ed72
 @dataclass(frozen=True)

@@ -19,18 +19,18 @@ from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import Tensor, nn
 
-from ..core.display import Batch, show_grid
-from ..core.learner import BunchLearner
-from ..core.loader import IGNORE
-from ..core.metrics import TokenLoss, TokenMean
-from ..core.report import check_choice
-from ..core.runtime import send
+from ..core.data.loading.display import show_grid
+from ..core.data.loading.runtime import Batch, send
+from ..core.data.plans import IGNORE
+from ..core.io.options import check_choice
+from ..core.train.learner import BunchLearner
+from ..core.train.metrics import TokenLoss, TokenMean
+from ..language.transforms import as_text_item
 from .batches import patch_places
 from .item import Screenshot
 from .loader import RenderedTextLoader
 from .model import CausalScreenshotLM, MaskedScreenshotLM, ScreenshotLoss, logits_of
 from .stacks import StackSize
-from ..text.transforms import as_text_item
 
 # %% ../../../nbs/api/rendered/18_learner.ipynb #9a63084c
 class PixelLoss(TokenMean):

@@ -13,9 +13,15 @@ from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 
-from ..core.loader import IGNORE, Epoch, PlannedDL
-from ..core.plans import ItemPlan, Plan, Rows, bucketed_plan
-from ..core.report import Errors, Report, announce, check_choice
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.plans import IGNORE, Epoch, ItemPlan, Plan, Rows, bucketed_plan
+from ..core.io.options import check_choice
+from ..core.io.report import Errors, Report, announce
+from ..language.readers import TextItemList, pack_text
+from ..language.tokenizers import FastTokenizer, load_tokenizer
+from ..language.tokens import fit_tokenizer
+from ..language.transforms import ToTextItem, as_text_item
+from ..language.vocabulary import vocabulary_of
 from .batches import causal_rows, decoder_rows, finish_patches, packed_left, patch_places
 from .documents import Documents, SpecialIds, Spellings, special_ids, spellings_of
 from .fitting import Fitted, Fitter, Pages
@@ -23,10 +29,6 @@ from .item import Screenshot
 from .masking import hide_patches, scramble
 from .renderer import Painted, as_images
 from .settings import Settings
-from ..text.readers import TextItemList, pack_text
-from ..text.tokenizers import FastTokenizer, load_tokenizer
-from ..text.transforms import ToTextItem, as_text_item, fit_tokenizer
-from ..text.vocabulary import vocabulary_of
 
 # %% ../../../nbs/api/rendered/14_loader.ipynb #c3e57ad0
 _MOST_ENTRIES = 1000  # Of the report, for each kind of fault

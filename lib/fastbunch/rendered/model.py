@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from ..core.metrics import TokenLoss
+from ..core.train.metrics import TokenLoss
 from .batches import patch_places
 from .stacks import Stack, StackSize, grid_positions, waves
 

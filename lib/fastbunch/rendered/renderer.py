@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from PIL import Image
 
-from ..core.report import Errors, Report, announce, check_choice, check_count
+from ..core.io.options import check_choice, check_count
+from ..core.io.report import Errors, Report, announce
 from .characters import MASK, MASK_TEXT
 from .fonts import Font, FontSource, font_chain
 from .lines import Frame, Glyphs, Lines, paint, wrap

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, get_args
 
-from ..core.report import check_choice, check_count
+from ..core.io.options import check_choice, check_count
 from .fonts import Font, FontSource, font_chain, load_fonts
 from .renderer import Renderer, line_pitch
 

@@ -13,10 +13,11 @@ from typing import Any, Self, get_args
 import numpy as np
 from fastai.data.block import TransformBlock
 
-from ..core.databunch import DataBunch
-from ..core.items import ItemList, content_keys
-from ..core.report import DataError, Errors, check_choice
-from ..core.splits import grouped_split
+from ..core.data.items import ItemList, content_keys
+from ..core.data.loading.databunch import DataBunch
+from ..core.data.splits import grouped_split
+from ..core.io.options import check_choice
+from ..core.io.report import DataError, Errors
 from .encoding import Cut, EncodeStrokes, ToStrokeItem
 from .loader import StrokeLoader
 from .readers import StrokeItemList, code_points, read_strokes

@@ -16,9 +16,10 @@ from typing import Any, Literal
 import numpy as np
 from fastai.learner import load_learner
 
-from ..core.commands import Run, spread, unused_path
-from ..core.limits import Limits
-from ..core.report import DataError, Errors, check_count, naming
+from ..core.io.limits import Limits
+from ..core.io.options import check_count
+from ..core.io.report import DataError, Errors, naming
+from ..core.train.commands import Run, spread, unused_path
 from .block import StrokeDataBunch
 from .learner import StrokeLearner, stroke_learner
 from .model import StrokeLSTM

@@ -15,8 +15,9 @@ import torch
 from fasttransform import Transform
 from numba import njit
 
-from ..core.reading import as_source
-from ..core.report import DataError, Report, announce, check_choice, check_count, naming
+from ..core.io.options import check_choice, check_count
+from ..core.io.report import DataError, Report, announce, naming
+from ..core.io.sources import as_source
 from .formats import Formats
 from .item import StrokeItem
 from .readers import StrokeItemList, code_points, pack_strokes

@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import parse_npy
-from ..core.files import decode_text
-from ..core.limits import unzip
-from ..core.markup import parse_json, parse_xml
-from ..core.reading import Source
-from ..core.report import DataError, Report, cause
+from ..core.io.arrays import parse_npy
+from ..core.io.decoding import decode_text
+from ..core.io.limits import unzip
+from ..core.io.markup import parse_json, parse_xml
+from ..core.io.report import DataError, Report, cause
+from ..core.io.sources import Source
 from fastbunch.strokes.ink import (
     Strokes,
     are_flags,

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 
 # %% ../../../nbs/api/strokes/01_ink.ipynb #c467bc1d
 Strokes = list[np.ndarray]

@@ -16,9 +16,9 @@ import numpy.typing as npt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..core.files import FilePath, atomic_write
-from ..core.items import Item
-from ..core.report import DataError
+from ..core.data.items import Item
+from ..core.io.files import FilePath, atomic_write
+from ..core.io.report import DataError
 from .display import draw_ink, svg_of
 from .ink import Strokes, are_flags, as_numbers, as_strokes, to_offsets, to_strokes
 

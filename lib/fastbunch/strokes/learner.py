@@ -20,10 +20,11 @@ from fastcore.foundation import L
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from ..core.display import show_grid
-from ..core.learner import BunchLearner
-from ..core.metrics import TokenMean
-from ..core.report import check_count, naming
+from ..core.data.loading.display import show_grid
+from ..core.io.options import check_count
+from ..core.io.report import naming
+from ..core.train.learner import BunchLearner
+from ..core.train.metrics import TokenMean
 from .display import draw_attention
 from .encoding import ToStrokeItem
 from .ink import to_strokes

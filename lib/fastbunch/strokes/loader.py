@@ -15,11 +15,11 @@ from fastai.data.core import Datasets
 from fastcore.foundation import L
 from numba import njit
 
-from ..core.display import Batch
-from ..core.loader import Epoch, PlannedDL
-from ..core.plans import Plan, Rows, bucketed_plan
-from ..core.report import DataError, Errors, Report, announce, check_choice, naming
-from ..core.runtime import seeded_globals
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.runtime import Batch, seeded_globals
+from ..core.data.plans import Epoch, Plan, Rows, bucketed_plan
+from ..core.io.options import check_choice
+from ..core.io.report import DataError, Errors, Report, announce, naming
 from .encoding import EncodeStrokes, ToStrokeItem
 from .item import StrokeItem
 from .readers import StrokeItemList, pack_strokes

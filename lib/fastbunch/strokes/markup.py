@@ -14,7 +14,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from ..core.report import DataError
+from ..core.io.report import DataError
 from .ink import Strokes, as_numbers, as_strokes
 
 # %% ../../../nbs/api/strokes/04_markup.ipynb #e6e70364

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ..core.report import check_count
+from ..core.io.options import check_count
 from .window import WindowLSTM, WindowState
 
 # %% ../../../nbs/api/strokes/15_model.ipynb #d58d0f54

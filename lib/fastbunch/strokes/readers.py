@@ -12,17 +12,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from string import ascii_lowercase
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from ..core.display import show_grid
-from ..core.files import FilePath
-from ..core.items import ItemList, content_keys
-from ..core.limits import Limits
-from ..core.reading import Source, read_items
-from ..core.report import DataError, DataWarning, Errors, Report, announce, cause, check_choice
-from ..core.store import Record, Store
+from ..core.data.items import ItemList, content_keys
+from ..core.data.loading.display import show_grid
+from ..core.data.reading import read_items
+from ..core.data.store import Record, Store
+from ..core.io.files import FilePath
+from ..core.io.limits import Limits
+from ..core.io.options import check_choice
+from ..core.io.remote import StorageOptions
+from ..core.io.report import DataError, DataWarning, Errors, Report, announce, cause
+from ..core.io.sources import Source
 from .cursive import synthetic_lines
 from .formats import SUFFIXES, Formats, transcript_of
 from .item import StrokeItem
@@ -132,6 +135,8 @@ def read_strokes(
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
+    storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> StrokeItemList:
     "Read `strokes.npy`, canvas JSON, IAM-OnDB, InkML, Quick Draw and sketch-rnn. Files are parsed once and cached."
@@ -162,10 +167,13 @@ def read_strokes(
             key=[_PARSER_VERSION, encoding, normalize, named],
             recurse=recurse,
             limits=limits,
+            encoding=encoding,
+            storage_options=storage_options,
+            executor=executor,
             n_workers=n_workers,
             side_files=side_files,
         )
-    items = _reviewed(items, reviews)
+    items = _reviewed(items, list(dict.fromkeys(reviews)))
     announce(items.report, errors)
     return items
 

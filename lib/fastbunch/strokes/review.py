@@ -14,9 +14,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.files import FilePath, atomic_write, decode_text
-from ..core.markup import parse_json
-from ..core.report import DataError, Report, cause, naming
+from ..core.io.decoding import decode_text
+from ..core.io.files import FilePath, atomic_write
+from ..core.io.markup import parse_json
+from ..core.io.report import DataError, Report, cause, naming
 
 # %% ../../../nbs/api/strokes/06_review.ipynb #8a53293c
 REVIEW_NAME = "rejected_review.json"

@@ -13,8 +13,7 @@ import torch
 from fasttransform import Transform
 from torch import Tensor
 
-from ..core.display import Batch
-from ..core.runtime import send
+from ..core.data.loading.runtime import Batch, send
 
 # %% ../../../nbs/api/strokes/10_transforms.ipynb #85b2d191
 class OneHotText(Transform):

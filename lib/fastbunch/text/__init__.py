@@ -7,14 +7,15 @@ __all__ = ['MaskTokens', 'MaskedLM', 'MaskedLMConfig', 'MaskedTextBlock', 'Maske
            'ToTextItem', 'TokenizeText', 'demo_items', 'mask_tokens', 'mlm_learner', 'read_text']
 
 # %% ../../../nbs/api/text/00_package.ipynb #131bf0dc
+from ..language.item import TextItem
+from ..language.readers import TextItemList, demo_items, read_text
+from ..language.transforms import ToTextItem
 from .block import MaskedTextBlock, MaskedTextDataBunch
 from .config import MaskedLMConfig
-from .item import TextItem
 from .learner import mlm_learner
 from .masking import mask_tokens
 from .model import MaskedLM
-from .readers import TextItemList, demo_items, read_text
-from .transforms import MaskTokens, TokenizeText, ToTextItem
+from .transforms import MaskTokens, TokenizeText
 
 # %% ../../../nbs/api/text/00_package.ipynb #0a96bc48
 _all_ = [

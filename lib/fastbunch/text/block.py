@@ -8,13 +8,13 @@ __all__ = ['MaskedTextBlock', 'MaskedTextDataBunch']
 # %% ../../../nbs/api/text/11_block.ipynb #8f833789
 from fastai.data.block import TransformBlock
 
-from ..core.databunch import DataBunch
-from ..core.report import check_count
+from ..core.data.loading.databunch import DataBunch
+from ..core.io.options import check_count
+from ..language.readers import read_text
+from ..language.tokenizers import load_tokenizer
+from ..language.transforms import ToTextItem
 from .loader import MaskedTextLoader
 from .masking import check_chances
-from .readers import read_text
-from .tokenizers import load_tokenizer
-from .transforms import ToTextItem
 
 # %% ../../../nbs/api/text/11_block.ipynb #dced6822
 class MaskedTextBlock(TransformBlock):

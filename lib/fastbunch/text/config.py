@@ -10,10 +10,10 @@ import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from ..core.files import FilePath
-from ..core.report import check_choice, check_count
-from .tokenizers import FastTokenizer
-from .vocabulary import vocabulary_of
+from ..core.io.files import FilePath
+from ..core.io.options import check_choice, check_count
+from ..language.tokenizers import FastTokenizer
+from ..language.vocabulary import vocabulary_of
 
 # %% ../../../nbs/api/text/12_config.ipynb #95e90d1b
 Backbone = Literal["random", "pretrained", "pretrained_huggingface"]

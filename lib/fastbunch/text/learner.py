@@ -20,19 +20,19 @@ from fastcore.foundation import L
 from torch import nn
 from torch.nn.functional import pad
 
-from ..core.files import FilePath
-from ..core.learner import BunchLearner
-from ..core.loader import IGNORE
-from ..core.metrics import Perplexity, TokenAccuracy, TokenLoss
-from ..core.report import check_count
-from .backbones import quiet_transformers
+from ..core.data.plans import IGNORE
+from ..core.io.files import FilePath
+from ..core.io.options import check_count
+from ..core.train.learner import BunchLearner
+from ..core.train.metrics import Perplexity, TokenAccuracy, TokenLoss
+from ..language.readers import whole_characters
+from ..language.tokenizers import FastTokenizer, load_tokenizer
+from ..language.vocabulary import uncut, vocabulary_of
+from ..layers.hub import quiet_transformers
 from .config import MaskedLMConfig
 from .loader import MaskedTextLoader
 from .model import MaskedLM
-from .readers import whole_characters
 from .reference import reference_lr, reference_model
-from .tokenizers import FastTokenizer, load_tokenizer
-from .vocabulary import uncut, vocabulary_of
 
 # %% ../../../nbs/api/text/16_learner.ipynb #c37f035d
 class SelectedOnlyCallback(Callback):

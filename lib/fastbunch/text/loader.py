@@ -14,17 +14,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..core.display import Batch
-from ..core.loader import IGNORE, Epoch, PlannedDL
-from ..core.plans import ItemPlan, Plan, Rows, bucketed_plan
-from ..core.report import DataError, check_count
-from .item import TextItem
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.runtime import Batch
+from ..core.data.plans import IGNORE, Epoch, ItemPlan, Plan, Rows, bucketed_plan
+from ..core.io.options import check_count
+from ..core.io.report import DataError
+from ..language.item import TextItem
+from ..language.readers import TextItemList, pack_text
+from ..language.tokenizers import load_tokenizer
+from ..language.tokens import fit_tokenizer, token_column
+from ..language.transforms import ToTextItem, as_text_item
+from ..language.vocabulary import Vocabulary, vocabulary_of
+from ..language.windows import WindowPlan, own_windows, packed_windows
 from .masking import Rule, masking_rule
-from .readers import TextItemList, pack_text
-from .rows import Documents, Layout, WindowPlan, gather, own_windows, packed_windows
-from .tokenizers import load_tokenizer
-from .transforms import ToTextItem, as_text_item, fit_tokenizer, token_column
-from .vocabulary import Vocabulary, vocabulary_of
+from .rows import Documents, Layout, gather
 
 # %% ../../../nbs/api/text/10_loader.ipynb #4c16fe7c
 _MASKED, _REPLACED, _KEPT = "#ffe08a", "#f7b6b0", "#b9e3b5"
@@ -131,7 +134,7 @@ class MaskedTextLoader(PlannedDL):
             values, places, _ = ordered.column("keys")
             keys = values[places].astype(np.uint64) ^ np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
         around = (vocabulary.prefix[:0],) * 2 if are_rows else (vocabulary.prefix, vocabulary.suffix)
-        packed = isinstance(plan, WindowPlan) and plan.packed
+        packed = isinstance(plan, WindowPlan) and plan.tables
         ring = isinstance(plan, WindowPlan) and packed and self.training and len(plan.slots) > 1
         layout = Layout(around[0], around[1], vocabulary.separator, vocabulary.pad_id, packed, ring, are_rows)
         return Documents(ids, starts, lengths, keys), layout, self._rule()

@@ -15,11 +15,12 @@ import numpy.typing as npt
 import torch
 from numba import njit
 
-from ..core.loader import IGNORE
-from ..core.report import DataError, check_count
-from .item import check_ids
-from .tokenizers import load_tokenizer
-from .vocabulary import ALWAYS, AS_BEFORE, CLOSED, IF_LETTER, OPEN, SPACE, Vocabulary, vocabulary_of
+from ..core.data.plans import IGNORE
+from ..core.io.options import check_count
+from ..core.io.report import DataError
+from ..language.item import check_ids
+from ..language.tokenizers import load_tokenizer
+from ..language.vocabulary import ALWAYS, AS_BEFORE, CLOSED, IF_LETTER, OPEN, SPACE, Vocabulary, vocabulary_of
 
 # %% ../../../nbs/api/text/07_masking.ipynb #58b5c558
 class Rule(NamedTuple):

@@ -12,12 +12,12 @@ import torch
 from fastai.data.core import DataLoaders
 from torch import Tensor
 
-from ..core.loader import IGNORE
+from ..core.data.plans import IGNORE
+from ..language.vocabulary import vocabulary_of
 from .backbones import Network
 from .config import small_config
 from .loader import MaskedTextLoader
 from .model import MaskedLM
-from .vocabulary import vocabulary_of
 
 # %% ../../../nbs/api/text/15_reference.ipynb #8f785f73
 def _look_at_neighbours(network: Network) -> None:
