@@ -21,9 +21,9 @@ from fastbunch.detection import (
     original_layout,
     read_detection,
 )
-from fastbunch.detection.callbacks import mix_batch, resize_batch
-from fastbunch.detection.recipe import Recipe, _iou_crop, draw_scene
-from fastbunch.detection.transforms import to_corners
+from fastbunch.detection.augment.callbacks import mix_batch, resize_batch
+from fastbunch.detection.augment.recipe import Recipe, _iou_crop, draw_scene
+from fastbunch.detection.augment.transforms import to_corners
 from helpers import same_batches
 
 CHANNELS = {name: color.index(255) for name, color in COLORS.items()}

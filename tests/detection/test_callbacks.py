@@ -24,7 +24,7 @@ from fastbunch.detection import (
     detection_learner,
     original_layout,
 )
-from fastbunch.detection.callbacks import mix_batch, resize_batch, scale_list
+from fastbunch.detection.augment.callbacks import mix_batch, resize_batch, scale_list
 from helpers import same_batches
 
 

@@ -15,8 +15,8 @@ from scipy import ndimage
 from detection.making import COLORS, coco_of, painted, write, write_coco
 from fastbunch import DataError
 from fastbunch.detection import DetectionDataBunch, MultiScale, deim_schedule, detection_learner
-from fastbunch.detection.losses import CenterLoss, DetectionLoss
-from fastbunch.detection.pretrained import small_config
+from fastbunch.detection.models.losses import CenterLoss, DetectionLoss
+from fastbunch.detection.models.pretrained import small_config
 from helpers import quietly
 
 

@@ -9,19 +9,19 @@ __all__ = ['AugmentDetection', 'AugmentationStages', 'CenterNet', 'DetectionBloc
            'detection_learner', 'original_layout', 'read_detection']
 
 # %% ../../../nbs/api/detection/00_package.ipynb #ec7bef6f
-from .averaging import WeightAverage
+from .augment.callbacks import DetectionMixUp, MultiScale, SaveMixedBatches
+from .augment.layout import original_layout
+from .augment.schedule import AugmentationStages, deim_schedule
+from .augment.transforms import AugmentDetection, EncodeDetection, ToDetectionItem
 from .block import DetectionBlock, DetectionDataBunch, dataset_splitter
-from .callbacks import DetectionMixUp, MultiScale, SaveMixedBatches
 from .demo import demo_items
 from .item import DetectionItem
-from .layout import original_layout
 from .learner import detection_learner
 from .lists import DetectionItemList
-from .metrics import coco_metrics
-from .model import CenterNet
+from .models.averaging import WeightAverage
+from .models.metrics import coco_metrics
+from .models.model import CenterNet
 from .readers import read_detection
-from .schedule import AugmentationStages, deim_schedule
-from .transforms import AugmentDetection, EncodeDetection, ToDetectionItem
 
 # %% ../../../nbs/api/detection/00_package.ipynb #e987307c
 _all_ = [
