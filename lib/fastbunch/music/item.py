@@ -20,8 +20,8 @@ from ..core.io.options import check_choice, check_count
 from ..core.io.report import DataError, Report, announce, naming
 from ..core.io.sources import as_source
 from .display import piano_roll, synthesise, visible_notes
-from .formats import Encoder, find_pieces
-from .midi import write_midi
+from .formats.midi import write_midi
+from .formats.pieces import Encoder, find_pieces
 from fastbunch.music.notes import (
     HIGHEST_PITCH,
     LOWEST_PITCH,
@@ -152,7 +152,7 @@ class MusicItem(Item):
         bpm: float = 120,  # Quarter notes a minute
     ) -> "Score":
         "A music21 score for piano in 4/4."
-        from fastbunch.music.scores import to_stream
+        from fastbunch.music.formats.streams import to_stream
 
         return to_stream(from_npenc(self.to_npenc()), bpm)
 

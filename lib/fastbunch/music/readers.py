@@ -23,9 +23,9 @@ from ..core.io.limits import Limits
 from ..core.io.remote import StorageOptions
 from ..core.io.report import Errors, Report, cause
 from ..core.io.sources import Source
-from .formats import SCORE_SUFFIXES, SUFFIXES, Encoder, Loader, Part, Tokens, find_pieces
+from .formats.midi import write_midi
+from .formats.pieces import SCORE_SUFFIXES, SUFFIXES, Encoder, Loader, Part, Tokens, find_pieces
 from .item import MusicItem
-from .midi import write_midi
 from .notes import from_npenc
 from .vocab import STANDARD_VOCAB, MusicVocab
 
@@ -117,7 +117,7 @@ def _parse(encode: Encoder, source: Source, report: Report) -> Iterator[Record]:
 def _load_parsers(sources: list[Source]) -> None:
     "Load music21 and the compiled code once, so that forked workers need not each do so."
     if any(source.name.lower().endswith(SCORE_SUFFIXES) for source in sources):
-        import_module("fastbunch.music.scores")
+        import_module("fastbunch.music.formats.pieces.streams")
     list(_parse(Encoder(), Source("", write_midi(from_npenc([[60, 4]]))), Report()))
 
 # %% ../../../nbs/api/music/09_readers.ipynb #e65f80c8
