@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fastbunch.qa import Answer, AnswerF1, QAItem, QALoss, qa_learner, read_qa, score_answers, write_predictions
-from fastbunch.qa.decoding import best_spans
-from fastbunch.qa.scoring import score_one
+from fastbunch.qa.answers.decoding import best_spans
+from fastbunch.qa.answers.scoring import score_one
 from fastbunch.qa.spans import narrow_span
 from qa.making import bunch, coqa, squad, tokenizer
 

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, QAItem, qa_learner, read_qa, score_answers
-from fastbunch.qa.tokens import Windowing, _encode, _table, _WordCache, tokens_of
-from fastbunch.qa.windows import windows_of
+from fastbunch.qa.windows.rows import windows_of
+from fastbunch.qa.windows.tokens import Windowing, _encode, _table, _WordCache, tokens_of
 from qa.making import bunch, own_rows, rows_of
 
 TOKENIZERS = ["FacebookAI/roberta-base", "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"]

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from fastbunch import DataError
+from fastbunch.language import tokenizers, tokens
 from fastbunch.language.tokenizers import load_tokenizer, tokenizer_key, train_tokenizer
-from fastbunch.text import MaskedTextBlock, TextItem, read_text, tokenizers, transforms
+from fastbunch.text import MaskedTextBlock, TextItem, read_text
 from helpers import same_batches
 from text.making import documents, loaders, unmasked
 
@@ -89,7 +90,7 @@ def test_a_tokenizers_own_truncation_and_padding_are_ignored_and_kept(bpe):
 def test_training_and_tokenising_happen_once(tmp_path, monkeypatch):
     path, calls = tmp_path / "a.txt", []
     path.write_text("\n\n".join(documents(40)))
-    for module, name in [(transforms, "_tokenise"), (tokenizers, "_train")]:
+    for module, name in [(tokens, "_tokenise"), (tokenizers, "_train")]:
         work = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, work=work, name=name: calls.append(name) or work(*given))
     first = loaders(path)

@@ -7,14 +7,14 @@ __all__ = ['Answer', 'AnswerExactMatch', 'AnswerF1', 'QABlock', 'QADataBunch', '
            'ToQAItem', 'demo_items', 'original_layout', 'qa_learner', 'read_qa', 'score_answers', 'write_predictions']
 
 # %% ../../../nbs/api/qa/00_package.ipynb #e93c9010
+from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss
+from .answers.scoring import score_answers, write_predictions
 from .block import QABlock, QADataBunch
 from .demo import demo_items
 from .item import Answer, QAItem
 from .learner import qa_learner
-from .metrics import AnswerExactMatch, AnswerF1, QALoss
 from .model import QAModel
 from .readers import QAItemList, read_qa
-from .scoring import score_answers, write_predictions
 from .transforms import ToQAItem, original_layout
 
 # %% ../../../nbs/api/qa/00_package.ipynb #d08c9e40
