@@ -2,14 +2,18 @@
 
 import math
 import pickle
+import pickletools
 import shutil
+import zipfile
 
 import matplotlib.pyplot as plt
 import pytest
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders
+from fastai.interpret import Interpretation
 from fastai.learner import Learner, load_learner
+from fastai.torch_core import set_seed
 
 from helpers import ROOT, python
 
@@ -92,9 +96,35 @@ def test_predict(learn):
     assert decoded is not None and torch.equal(probabilities, learn.predict(item)[2])
 
 
+def test_a_new_learner_repeats_the_run(case, dls):
+    losses = []
+    for _ in range(2):
+        set_seed(0)
+        learn = case.learner(dls)
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(1)
+        losses.append(learn.recorder.losses)
+    assert losses[0] == losses[1]
+
+
+def test_interpretation_draws_or_says_why_not(learn):
+    interpretation = Interpretation.from_learner(learn)
+    if learn.dls.valid.rows_are_items:
+        interpretation.plot_top_losses(2)
+        assert len(drawn_axes()) >= 2
+    else:
+        with pytest.raises(TypeError, match="needs a row for each item"):
+            interpretation.plot_top_losses(2)
+
+
 def test_an_export_works_in_a_new_process_without_data_or_cache(case, source, learn, cache, tmp_path):
     learn.fit(1)
     learn.export("model.pkl")
+    with zipfile.ZipFile("model.pkl") as archive:
+        named = {
+            name for opcode, name, _ in pickletools.genops(archive.read("model/data.pkl")) if opcode.name == "GLOBAL"
+        }
+    assert {name for name in named if name.startswith("fastbunch")} == {"fastbunch stored_part"}
     item = learn.dls.valid_ds.items[0]
     (tmp_path / "item.pkl").write_bytes(pickle.dumps(item))
     expected = repr((case.use(learn), learn.predict(item)[1].tolist()))

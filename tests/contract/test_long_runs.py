@@ -69,8 +69,9 @@ def test_the_command_line_resumes(case, commands, source, capsys, tmp_path):
     assert len((tmp_path / "run" / "metrics.csv").read_text().splitlines()) == 3
 
 
-def test_a_thread_builds_the_same_batches(case, source, dls):
-    ahead = case.loaders(source, prefetch=True)
+@pytest.mark.parametrize("options", [{"prefetch": True}, {"num_threads": 3}], ids=str)
+def test_threads_build_the_same_batches(case, source, dls, options):
+    ahead = case.loaders(source, **options)
     assert all(same_batches(first, second) for first, second in zip(ahead.loaders * 2, dls.loaders * 2, strict=True))
 
 

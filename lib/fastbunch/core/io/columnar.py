@@ -68,18 +68,17 @@ def _file_rows(source: Source, choose: Choose) -> Iterator[dict[str, Any]]:
 
 def _memory_rows(source: Source, choose: Choose) -> Iterator[dict[str, Any]]:
     data = source.data
-    if hasattr(data, "iloc"):  # A data frame
-        names = list(choose(list(data.columns)))
-        yield from (dict(zip(names, row, strict=True)) for row in zip(*(data[name] for name in names), strict=True))
-    elif not hasattr(data, "__len__"):  # A streamed data set
+    if not hasattr(data, "__len__"):  # A streamed data set
         yield from data
-    else:
-        names = list(choose(list(getattr(data, "column_names", None) or data.columns)))
-        table = data.select_columns(names).with_format("arrow") if hasattr(data, "with_format") else data.select(names)
-        start, stop = source.part or (0, len(data))
+        return
+    names = list(choose(list(getattr(data, "column_names", None) or data.columns)))
+    if hasattr(data, "with_format"):  # A data set, which lies on a disk
+        table, (start, stop) = data.select_columns(names).with_format("arrow"), source.part or (0, len(data))
         for first in range(start, stop, 256):
-            batch = table[first : min(first + 256, stop)]
-            yield from batch.to_pylist() if hasattr(batch, "to_pylist") else batch.to_dicts()
+            yield from table[first : min(first + 256, stop)].to_pylist()
+    else:
+        columns = [column.to_pylist() if hasattr(column := data[name], "to_pylist") else column for name in names]
+        yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def columnar_rows(source: Source, choose: Choose = list) -> Iterator[tuple[int, dict[str, Any]]]:

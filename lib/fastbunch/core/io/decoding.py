@@ -56,7 +56,7 @@ codecs.register_error("fastbunch.mark", lambda error: (_UNFIT, error.end))  # ty
 
 def _evidence(data: bytes) -> bytes:
     telling = np.flatnonzero(np.frombuffer(data, np.uint8) > 127)[:256].tolist() or [0]
-    return (data[:256] + data[max(256, telling[0] // 4 * 4 - 256) : telling[-1] + 1024]).rstrip(b"\x1a")
+    return (data[:256] + data[max(256, telling[0] // 4 * 4 - 256) : telling[-1] + 1024]).replace(b"\x1a", b" ")
 
 
 def _decoded(chunks: Iterator[bytes], name: str | None, declared: str | None) -> Iterator[str]:

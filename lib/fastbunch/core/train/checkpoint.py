@@ -25,14 +25,14 @@ from ..data.loading.loader import PlannedDL
 from ..io.files import FilePath, atomic_write
 from ..io.options import check_count
 from ..io.report import DataError, cause
-from .identity import content_facts, differences, facts_of
+from .identity import differences, facts_of, first_release_facts
 from .learner import BunchLearner
 from .orders import Order, is_lr_search
 from .ranks import from_first, on_any
 from .state import capture, fit_facts, is_finite, plain, random_state, restore, set_random_state
 
-# %% ../../../../nbs/api/core/train/09_checkpoint.ipynb #f177d559
-CHECKPOINT_VERSION = 2  # Format 1 differs only in the checksum by which it knows the data
+# %% ../../../../nbs/api/core/train/09_checkpoint.ipynb #0bfd8526
+CHECKPOINT_VERSION = 1
 _LATEST, _PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
 
 
@@ -143,8 +143,9 @@ class CheckpointCallback(Callback):
         if saved["fit"] > fitting.number:
             fitting.first_epoch = self.n_epoch
         elif saved["fit"] == fitting.number:
-            older = content_facts(self.dls, is_first_release=True) if saved["version"] == 1 else {}
-            if changed := differences(saved["facts"], self._facts | older):
+            self.learn.before_resume(saved["facts"])
+            self._facts = fit_facts(self.learn) | facts_of(self.settings)
+            if changed := differences(saved["facts"], self._facts | first_release_facts(self.dls, saved["facts"])):
                 raise ValueError(f"Cannot resume from {self.folder}: {changed}. Undo that, or use another folder.")
             fitting.first_epoch, self._rows = saved["epoch"], saved["rows"]
             self.dls.train._seek(saved["loader_epoch"], saved["step"])

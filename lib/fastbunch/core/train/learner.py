@@ -125,6 +125,12 @@ class BunchLearner(Learner):
             super().fit(n_epoch, lr, wd, callbacks, *args, **options)
         self.n_fits += not is_search
 
+    def before_resume(
+        self,
+        facts: Mapping[str, str],  # What the checkpoint says of its run
+    ) -> None:
+        "Called before a checkpoint is compared with this run. A pipeline can go back to an earlier release's defaults."
+
     def _add_list_losses(self, fitting: Fitting) -> None:
         if len(self.dls.loaders) > 1 and (mixture := mixture_of(getattr(self.dls.valid, "items", None))):
             fitting.cleanup.callback(setattr, self, "metrics", list(self.metrics))
