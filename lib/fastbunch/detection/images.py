@@ -8,10 +8,12 @@ __all__ = ['IMAGE_SUFFIXES', 'Size', 'Picture', 'check_pixels', 'open_image', 'o
 
 # %% ../../../nbs/api/detection/01_images.ipynb #605c4e62
 import io
+import os
 import threading
 import warnings
 from typing import Any
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -25,6 +27,9 @@ Size = tuple[int, int]  # Width, then height
 Picture = str | bytes | np.ndarray  # A path, the content of a file, or RGB pixels
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PILLOW_LIMIT = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A worker must not start with a lock that another thread held
+    _release = _PILLOW_LIMIT.release
+    os.register_at_fork(before=_PILLOW_LIMIT.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 def check_pixels(size: Size) -> None:
@@ -98,16 +103,36 @@ def as_pixels(image: Any) -> np.ndarray:
         image = Image.fromarray(array)
     return np.asarray(to_rgb(ImageOps.exif_transpose(image)))
 
+# %% ../../../nbs/api/detection/01_images.ipynb #8d7023e5
+_REDUCED = {
+    1: cv2.IMREAD_COLOR,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
+
+
+def _plain_jpeg(data: bytes, image: Image.Image, size: Size) -> np.ndarray | None:
+    "The stored pixels, if `data` is a colour JPEG that decodes straight to `size`."
+    factor = image.width // size[0]
+    is_whole = image.format == "JPEG" and image.mode == "RGB" and data.endswith(b"\xff\xd9")  # OpenCV hides a cut
+    if not is_whole or factor not in _REDUCED or image.size != (factor * size[0], factor * size[1]):
+        return None
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), _REDUCED[factor] | cv2.IMREAD_IGNORE_ORIENTATION)
+    return None if pixels is None else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+
 
 def load_pixels(picture: Picture, size: Size | None = None) -> np.ndarray:
-    "The upright RGB pixels of `picture`, resized to `size` if that is given."
+    "The upright RGB pixels of `picture`, resized to `size` if that is given. Any number of threads may call it."
     if isinstance(picture, np.ndarray):
         if size is None or size == picture.shape[1::-1]:
             return picture
         return np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR))
-    image = open_image(picture)
+    data = Source(picture).read() if isinstance(picture, str) else picture
+    image = open_image(data)
     orientation = orientation_of(image)
     stored = turned_size(size, orientation) if size else image.size
-    drafted = image.draft(None, stored)  # A JPEG decodes much faster at a half, a quarter or an eighth
-    image = to_rgb(image).resize(stored, Image.Resampling.BILINEAR, drafted[1] if drafted else None)
-    return turn_pixels(np.asarray(image), orientation)
+    if (pixels := _plain_jpeg(data, image, stored)) is None:
+        drafted = image.draft(None, stored)
+        pixels = np.asarray(to_rgb(image).resize(stored, Image.Resampling.BILINEAR, drafted[1] if drafted else None))
+    return turn_pixels(pixels, orientation)
