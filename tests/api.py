@@ -45,7 +45,7 @@ def _members(name, cls):
     own = [
         base
         for base in cls.__mro__
-        if base is cls or (".core." in base.__module__ and _is_ours(base) and base not in _exported())
+        if base is cls or (base.__module__.startswith("fastbunch.core") and base not in _exported())
     ]
     own = [base for base in own if not any(base in other.__mro__ for other in _exported() & set(cls.__mro__[1:]))]
     others = [base for base in cls.__mro__ if base not in own]

@@ -135,7 +135,7 @@ def test_two_torchrun_nodes_with_their_own_files_and_caches(tmp_path):
         nodes.append(subprocess.Popen(command, cwd=node, env=environment, stdout=subprocess.PIPE, text=True))
     printed = [node.communicate(timeout=400)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0] and "Wrote" in printed[0] and "Wrote" not in printed[1]
-    assert sorted(os.listdir("1")) == ["cache", "midi"] and list(Path("1/cache").glob("music-*.npz"))
+    assert sorted(os.listdir("1")) == ["cache", "midi"] and list(Path("1/cache").glob("music-*/*.npz"))
 
     assert main(["train", "music", "0/midi", "--bs", "4", "--device", "cpu", *flags]) == 0
     alone, shared = (torch.load(Path(folder, "runs/music/checkpoint.pt"))["rows"][0][:-1] for folder in (".", "0"))

@@ -206,10 +206,12 @@ def test_a_timeout_is_tried_again_and_then_fails_the_read(tmp_path, monkeypatch,
     system, failures = fsspec.filesystem("memory"), [TimeoutError()] * n_failures
     system.pipe(f"{tmp_path}/a.txt", b"do")
 
-    def flaky(self, *arguments, open=type(system)._open, **options):
+    sound = type(system)._open
+
+    def flaky(self, *arguments, **options):
         if failures:
             raise failures.pop()
-        return open(self, *arguments, **options)
+        return sound(self, *arguments, **options)
 
     monkeypatch.setattr(type(system), "_open", flaky)
     monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))

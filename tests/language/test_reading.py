@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -59,7 +60,10 @@ def test_files_as_people_save_them(tmp_path, encoding, line_end):
         "a.json": json.dumps([{"text": text} for text in TEXTS], indent=1, ensure_ascii=False),
     }
     for name, content in files.items():
-        assert texts(saved(tmp_path, name, content.replace("\n", line_end).encode(encoding))) == TEXTS, name
+        path = saved(tmp_path, name, content.replace("\n", line_end).encode(encoding))
+        is_guessed = not (encoding.startswith("utf") or path.read_bytes().isascii())
+        with pytest.warns(DataWarning, match="not Unicode.*`encoding=`") if is_guessed else nullcontext():
+            assert texts(path, errors="raise") == TEXTS, name
 
 
 @pytest.mark.parametrize(
@@ -109,8 +113,8 @@ def test_the_column_is_never_guessed(tmp_path):
             texts(source)
     with pytest.raises(DataError, match="looks like text, not a header"):
         texts(saved(tmp_path, "bare.csv", "the cat sat down\nthe dog did not"))
-    with pytest.raises(DataError, match="pass one of 'train', 'test'"):
-        texts(type("Splits", (dict,), {"column_names": {"train": ["text"], "test": ["text"]}})())
+    items = read_text({"train": Dataset(text=TEXTS), "validation": Dataset(text=TEXTS)})
+    assert items.splits.tolist() == ["train"] * 3 + ["val"] * 3
 
 
 def test_a_bad_record_costs_only_itself(tmp_path):
@@ -135,7 +139,7 @@ def test_a_token_array_is_mapped_where_it_lies(tmp_path, cache):
     np.save(tmp_path / "rows.npy", rows)
     items = read_text(tmp_path / "rows.npy")[10:]
     assert not items.column("ids")[0].flags.owndata and isinstance(items.column("ids")[0].base.base, np.memmap)
-    assert sum(path.stat().st_size for path in cache.iterdir()) < rows.nbytes / 10
+    assert sum(path.stat().st_size for path in cache.rglob("*.npz")) < rows.nbytes / 10
     pickled = pickle.dumps(items)
     assert len(pickled) < 5000 and pickle.loads(pickled)[3] == TextItem(ids=rows[13])
     items.save(tmp_path / "saved.npz")
@@ -187,12 +191,13 @@ def test_the_gutenberg_books_lose_no_word(reference_data):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_size_of_a_block_changes_nothing(tmp_path, monkeypatch, size, encoding, newline):
     def found():
-        lists = [read_text(tmp_path, unit=unit, n_workers=0) for unit in ("paragraph", "line", "file")]
+        lists = [read_text(tmp_path, unit=unit, encoding=given, n_workers=0) for unit in ("paragraph", "line", "file")]
         return [[(item.source, item.text) for item in items] for items in lists]
 
     texts = {"a.txt": "Un café,\nplease.\n \n\nAnd\nsome\ntea.\n\n" * 3 + "end", "b.jsonl": '"thé"\n\n"two"\n' * 9}
     for name, text in texts.items():
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    given = encoding if encoding == "cp1252" else None
     whole = found()
     monkeypatch.setenv("FASTBUNCH_CACHE", str(tmp_path / ".other"))
     monkeypatch.setattr("fastbunch.core.io.sources.text_blocks", partial(text_blocks, size=size))

@@ -21,27 +21,27 @@ _OLD_MODULES = {
         markup metrics options plans ranks reading report runtime splits spool state store tables workers
     """,
     "detection": """
-        audit averaging block callbacks commands demo formats images item layout learner lists loader locating
+        audit averaging block callbacks demo formats images item layout learner lists loader locating
         losses masks metrics model pixels pretrained readers recipe schedule transforms yolo
     """,
     "music": """
-        block commands display formats item learner midi model notes preloader readers sampling scores tokens
+        block display formats item learner midi model notes preloader readers sampling scores tokens
         transforms vocab
     """,
     "qa": """
-        block commands decoding demo formats item learner loader metrics model readers records scoring spans tokens
+        block decoding demo formats item learner loader metrics model readers records scoring spans tokens
         transforms windows
     """,
     "rendered": """
-        atlas batches block characters commands documents fitting fonts item learner lines loader masking model
+        atlas batches block characters documents fitting fonts item learner lines loader masking model
         pieces renderer settings shaping stacks
     """,
     "strokes": """
-        block commands cursive display encoding formats ink item learner loader markup mixture model readers review
+        block cursive display encoding formats ink item learner loader markup mixture model readers review
         transforms window writing
     """,
     "text": """
-        backbones block commands config display formats item learner loader masking model readers reference rows
+        backbones block config display formats item learner loader masking model readers reference rows
         tokenizers transforms vocabulary
     """,
 }

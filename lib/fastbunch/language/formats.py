@@ -92,7 +92,8 @@ def _plain(source: Source, unit: Unit, report: Report) -> Iterator[Found]:
     for found in _split_blocks(source.blocks(), unit):
         if not is_told and (n_lines := found.value.count("\n") + 1) >= 10:
             lines = found.value[:100_000].split("\n", 200)[:200]
-            if is_told := n_lines >= 500 or sum(line.endswith(tuple(".!?。।؟")) for line in lines) > 0.8 * len(lines):
+            n_whole = sum(len(line) > 120 or line.endswith(tuple(".!?。।؟")) for line in lines)
+            if is_told := n_lines >= (100 if found.number == 1 else 2000) or n_whole > 0.8 * len(lines):
                 reason = (
                     f'{n_lines:,} lines with no blank one were read as one document; unit="line" gives each its own'
                 )

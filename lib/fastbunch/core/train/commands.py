@@ -31,6 +31,7 @@ from ..data.splits import duplicates, groups_of, similar_sets
 from ..io.files import FilePath, atomic_write
 from ..io.options import check_count
 from .checkpoint import CheckpointCallback
+from .orders import Order
 from .ranks import rank_and_size
 
 # %% ../../../../nbs/api/core/train/10_commands.ipynb #5f5cef3e
@@ -51,7 +52,7 @@ def _format(value: object) -> str:
 class _StepsCallback(Callback):
     "Spreads the schedule over `n_batches`, and stops training after them."
 
-    run_valid = False
+    order, run_valid = Order.COUNT_STEPS, False
 
     def __init__(self, n_batches: int) -> None:
         self.n_batches = n_batches
@@ -60,6 +61,9 @@ class _StepsCallback(Callback):
         if self.train_iter >= self.n_batches:
             raise CancelTrainException
         self.learn.pct_train = self.train_iter / self.n_batches
+
+    def after_cancel_train(self) -> None:
+        self.recorder.cancel_train = False  # Or the last row would lack the training loss
 
 
 class Run:

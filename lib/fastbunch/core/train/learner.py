@@ -181,6 +181,13 @@ class BunchLearner(Learner):
         "Does nothing, since `fit` finds the other ranks by itself. Scripts that use `distrib_ctx` work unchanged."
         return self
 
+    def get_preds(self, *args: Any, **options: Any) -> Any:
+        "As fastai's `get_preds`."
+        loader, is_interpretation = options.get("dl"), options.get("with_targs") is options.get("with_preds") is False
+        if is_interpretation and isinstance(loader, PlannedDL) and loader not in self.dls.loaders:
+            loader._refuse_item_lookup()
+        return super().get_preds(*args, **options)
+
     def export(self, fname: FilePath = "export.pkl", pickle_module: Any = PICKLING, pickle_protocol: int = 2) -> None:
         "As fastai's `export`. The file does not depend on where in the library a class is defined."
         super().export(fname, pickle_module, pickle_protocol)

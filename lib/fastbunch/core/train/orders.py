@@ -25,6 +25,7 @@ class Order:
     MERGE_METRICS = 49  # Before the recorder reads them
     AVERAGE_WEIGHTS = 52  # After the recorder, and before whatever saves the best model
     SHARE_FIGURES = 55  # After a weight average, and before whatever tracks the best score
+    COUNT_STEPS = 55  # After the recorder, and before the scheduler
     SCHEDULE = 60  # Beside fastai's own scheduler
     SELECT_TARGETS = 70  # After callbacks that look at the batch, or change it
     FEED_TARGETS = 100  # After whatever changes the batch

@@ -24,7 +24,16 @@ from .samples import _Role, has_foreign
 from ..plans import Epoch, ItemPlan
 from ...io.options import Options, check_count, option_names, refuse_unknown
 
-# %% ../../../../../nbs/api/core/data/loading/07_loader.ipynb #f6b0d79e
+# %% ../../../../../nbs/api/core/data/loading/07_loader.ipynb #33e84d07
+_NO_ITEM_ROWS = "Interpretation needs a row for each item, but this loader's rows are windows of one item or several"
+
+
+class _WindowItems:
+    @property
+    def iloc(self) -> None:
+        raise TypeError(_NO_ITEM_ROWS)
+
+
 class FastaiDL(RunningDL):
     "The methods of `TfmdDL` that a loader of whole batches has to replace."
 
@@ -80,6 +89,11 @@ class FastaiDL(RunningDL):
             encoders = [tfm for tfm in own.tfms.fs if isinstance(tfm, self.encoder_type)]
             theirs.tfms.fs = L([*encoders, *own.tfms.fs])
 
+    def _refuse_item_lookup(self) -> None:
+        "`Interpretation` takes the number of a row for that of an item, which would show the wrong one."
+        if not self.rows_are_items:
+            self.items = _WindowItems()
+
     def _check_stock_use(self, options: dict[str, Any]) -> None:
         "`tta` and `Interpretation` each pass an option that fastai itself ignores, and so can be told why they fail."
         name = type(self).__name__
@@ -88,7 +102,7 @@ class FastaiDL(RunningDL):
                 f"tta averages predictions of one label, but here augmentation changes {name}'s own targets"
             )
         if "process" in options and not self.rows_are_items:
-            raise TypeError(f"Interpretation needs a row for each item, but the rows of this {name} are windows")
+            raise TypeError(_NO_ITEM_ROWS)
 
 # %% ../../../../../nbs/api/core/data/loading/07_loader.ipynb #b9fb315e
 _FASTAI_OPTIONS = option_names(TfmdDL)
