@@ -10,8 +10,8 @@ __all__ = ['MusicBlock', 'MusicDataBunch', 'MusicItem', 'MusicItemList', 'MusicP
 from .block import MusicBlock, MusicDataBunch
 from .item import MusicItem
 from .learner import music_learner
+from .loader import MusicPreloader
 from .model import MusicTransformer
-from .preloader import MusicPreloader
 from .readers import MusicItemList, demo_items, read_music
 from .transforms import RandomTranspose, ToMusicItem, batch_position_tfm
 from .vocab import MusicVocab

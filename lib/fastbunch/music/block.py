@@ -16,7 +16,7 @@ from ..core.data.loading.databunch import DataBunch
 from ..core.data.loading.runtime import Batch
 from ..core.io.files import FilePath
 from .item import MusicItem
-from .preloader import MusicPreloader
+from .loader import MusicPreloader
 from .readers import read_music
 from .transforms import BatchFunctions, ToMusicItem
 from .vocab import MusicVocab

@@ -19,10 +19,10 @@ from ..core.io.report import naming
 from ..core.train.callbacks import MemoryCallback
 from ..core.train.learner import BunchLearner
 from ..core.train.metrics import Perplexity, TokenAccuracy, TokenLoss
+from .composing.sampling import Sampler, compose
 from .item import MusicItem
+from .loader import MusicPreloader
 from .model import MusicState, MusicTransformer
-from .preloader import MusicPreloader
-from .sampling import Sampler, compose
 from .tokens import is_music
 from .transforms import ToMusicItem, batch_position_tfm
 
