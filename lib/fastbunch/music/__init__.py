@@ -10,9 +10,10 @@ __all__ = ['MusicBlock', 'MusicDataBunch', 'MusicItem', 'MusicItemList', 'MusicP
 from .block import MusicBlock, MusicDataBunch
 from .item import MusicItem
 from .learner import music_learner
+from .lists import MusicItemList
 from .loader import MusicPreloader
 from .model import MusicTransformer
-from .readers import MusicItemList, demo_items, read_music
+from .readers import demo_items, read_music
 from .transforms import RandomTranspose, ToMusicItem, batch_position_tfm
 from .vocab import MusicVocab
 

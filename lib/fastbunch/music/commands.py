@@ -15,8 +15,9 @@ from ..core.io.report import Errors
 from ..core.train.commands import Run, save_preview, spread, unused_path
 from .block import MusicDataBunch
 from .learner import MusicLearner, music_learner
+from .lists import MusicItemList
 from .model import MusicTransformer
-from .readers import MusicItemList, demo_files, read_music
+from .readers import demo_files, read_music
 
 # %% ../../../nbs/api/music/16_commands.ipynb #05be0fcd
 OWN_LIMITS = ("max_piece_steps",)

@@ -17,11 +17,12 @@ from matplotlib.axes import Axes
 from ..core.data.items import Item
 from ..core.io.files import FilePath, atomic_write
 from ..core.io.options import check_choice, check_count
-from ..core.io.report import DataError, Report, announce, naming
-from ..core.io.sources import as_source
+from ..core.io.report import DataError
 from .display import piano_roll, synthesise, visible_notes
-from .formats.midi import write_midi
-from .formats.pieces import Encoder, find_pieces
+from .formats.encoding import Encoder
+from .formats.pieces import Parsing, Tokens, load_one
+from .formats.score import Timing, Tracks, as_choices
+from .formats.writing import piano_score, separate_voices, write_midi
 from fastbunch.music.notes import (
     HIGHEST_PITCH,
     LOWEST_PITCH,
@@ -39,9 +40,19 @@ if TYPE_CHECKING:
     from IPython.display import Audio
     from music21.stream import Score
 
+# %% ../../../nbs/api/music/08_item.ipynb #050c311f
+class _OwnTempo(int):
+    "A default that stands for the item's own `bpm`, which is 120 unless its file had another."
+
+
+_OWN = _OwnTempo(120)
+
 # %% ../../../nbs/api/music/08_item.ipynb #722520b3
 class MusicItem(Item):
     "Tokens of music: `ids`, and the `positions` in sixteenths at which they stand."
+
+    bpm: float = 120
+    metre: tuple[int, int] = (4, 4)
 
     def __init__(
         self,
@@ -50,8 +61,10 @@ class MusicItem(Item):
         *,
         vocab: MusicVocab | None = None,  # musicautobot's if left out
         source: str = "",  # Where it came from
+        bpm: float = 120,  # Quarter notes a minute. Like the metre, it is for playing the piece and is in no token
+        metre: tuple[int, int] = (4, 4),  # Such as (6, 8)
     ) -> None:
-        self.vocab, self.source = vocab or STANDARD_VOCAB, source
+        self.vocab, self.source, self.bpm, self.metre = vocab or STANDARD_VOCAB, source, bpm, metre
         self.ids = check_ids(ids, self.vocab)
         self.positions = (
             positions_of(self.ids, self.vocab) if positions is None else as_integers(positions, "positions")
@@ -66,19 +79,18 @@ class MusicItem(Item):
         *,
         vocab: MusicVocab | None = None,  # The standard one if left out
         part: Literal["merged", "melody", "chords"] = "merged",  # "melody" or "chords" keeps only those tracks
+        tracks: Tracks | None = None,  # Keep only these: indices, names, "program:N" or "program:N-M"
+        melody: Tracks | None = None,  # The tracks that are the melody
+        chords: Tracks | None = None,  # The tracks that are the chords
+        repeats: bool = False,  # Play the repeats of a score out
     ) -> Self:
         "Read one piece, in this process and without the cache. It may have no notes."
         check_choice("part", part, tuple(FIRST_TOKENS))
-        found, report = as_source(source), Report()
-        with naming(found.name):
-            pieces = find_pieces(found)
-            if len(pieces) != 1:
-                raise DataError(f"holds {len(pieces)} pieces; read_music reads them all")
-            tokens = Encoder(vocab or STANDARD_VOCAB, part)(pieces[0]())[part]
-        for change in tokens.changes:
-            report.repair(found.name, change)
-        announce(report)
-        return cls(tokens.ids, tokens.positions, vocab=vocab, source=found.name if found.data is None else "")
+        choices = as_choices(tracks), as_choices(melody, "melody"), as_choices(chords, "chords")
+        encode = Encoder(vocab or STANDARD_VOCAB, part, False, False, *choices)
+        name, tokens = load_one(source, Parsing(repeats, encode.chooses), lambda piece: encode(piece)[part])
+        timing = tokens.timing
+        return cls(tokens.ids, tokens.positions, vocab=vocab, source=name, bpm=timing.bpm, metre=timing[1:])
 
     @classmethod
     def from_npenc(
@@ -114,7 +126,13 @@ class MusicItem(Item):
         return f"MusicItem({len(self):,} tokens: {self.vocab.textify(self.ids[:12])}{' …' * (len(self) > 12)})"
 
     def _with(self, ids: np.ndarray, positions: np.ndarray | None) -> Self:
-        return type(self)(ids, positions, vocab=self.vocab, source=self.source)
+        return type(self)(ids, positions, vocab=self.vocab, source=self.source, bpm=self.bpm, metre=self.metre)
+
+    def _timing(self, bpm: float = _OWN) -> Timing:
+        return Timing.of(self.bpm if bpm is _OWN else bpm, self.metre)
+
+    def _as_piece(self, vocab: MusicVocab) -> Tokens:
+        return Tokens(self.with_vocab(vocab).ids, self.positions, (), self._timing())
 
     def _prefix_length(self) -> int:
         return int(np.r_[is_music(self.ids, self.vocab) | (self.ids == self.vocab.eos_idx), True].argmax())
@@ -138,10 +156,10 @@ class MusicItem(Item):
         self,
         path: FilePath,  # The file to write
         *,
-        bpm: float = 120,  # Quarter notes a minute
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
     ) -> Path:
-        "Write a MIDI file for piano in 4/4, and return its path."
-        data = write_midi(from_npenc(self.to_npenc()), bpm)
+        "Write a MIDI file for piano in the item's metre, and return its path."
+        data = write_midi(piano_score(separate_voices(from_npenc(self.to_npenc())), self._timing(bpm)))
         with atomic_write(path) as file:
             file.write(data)
         return Path(path)
@@ -149,12 +167,12 @@ class MusicItem(Item):
     def to_stream(
         self,
         *,
-        bpm: float = 120,  # Quarter notes a minute
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
     ) -> "Score":
-        "A music21 score for piano in 4/4."
+        "A music21 score for piano in the item's metre."
         from fastbunch.music.formats.streams import to_stream
 
-        return to_stream(from_npenc(self.to_npenc()), bpm)
+        return to_stream(from_npenc(self.to_npenc()), self._timing(bpm))
 
     def with_vocab(
         self,
@@ -162,7 +180,7 @@ class MusicItem(Item):
     ) -> Self:
         "The same tokens under the ids of `vocab`."
         ids = translation(self.vocab, vocab, self.ids)[self.ids]
-        return type(self)(ids, self.positions, vocab=vocab, source=self.source)
+        return type(self)(ids, self.positions, vocab=vocab, source=self.source, bpm=self.bpm, metre=self.metre)
 
     def transpose(
         self,
@@ -258,11 +276,13 @@ class MusicItem(Item):
     def play(
         self,
         *,
-        bpm: float = 120,  # Quarter notes a minute
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
         sample_rate: int = 22_050,  # In hertz
     ) -> "Audio":
         "An audio player for a notebook."
         from IPython.display import Audio
 
-        audio = synthesise(visible_notes(self.ids, self.positions, self.vocab), bpm, sample_rate)
+        audio = synthesise(
+            visible_notes(self.ids, self.positions, self.vocab), self.bpm if bpm is _OWN else bpm, sample_rate
+        )
         return Audio(audio, rate=sample_rate, normalize=False)

@@ -17,7 +17,7 @@ from ..core.data.plans import IGNORE, Epoch, ItemPlan, PieceStreamPlan, Plan, Ro
 from ..core.io.options import check_count
 from ..core.io.report import DataError
 from .item import MusicItem
-from .readers import MusicItemList, pack_music
+from .lists import MusicItemList, pack_music
 from .tokens import positions_of
 from .transforms import ToMusicItem, check_transposition, draw_shifts
 from .vocab import STANDARD_VOCAB, MusicVocab, translation

@@ -23,8 +23,9 @@ from ...core.io.decoding import decode_text
 from ...core.io.limits import unzip
 from ...core.io.markup import parse_xml
 from ...core.io.report import DataError
-from .midi import separate_voices
-from ..notes import STEPS_PER_BEAT, Notes, quantise
+from .score import Score, Timing, as_table
+from .writing import separate_voices
+from ..notes import STEPS_PER_BEAT, Notes, counted
 
 # %% ../../../../nbs/api/music/formats/09_streams.ipynb #8353fb45
 _TICKS_PER_BEAT = 10_080  # Divisible by every common tuplet
@@ -56,7 +57,7 @@ def _part_notes(part: stream.Stream) -> tuple[list[list[int]], int]:
     return rows, n_drums
 
 
-def stream_notes(score: stream.Stream) -> Notes:
+def stream_notes(score: stream.Stream) -> Score:
     "The notes of a music21 stream, with a track for each part. The stream is left unchanged."
     rows, n_drums = [], 0
     for track, part in enumerate(list(score.getElementsByClass(stream.Part)) or [score]):
@@ -65,13 +66,17 @@ def stream_notes(score: stream.Stream) -> Notes:
         if transposes and False in (part.atSoundingPitch, score.atSoundingPitch):
             part = part.toSoundingPitch()
         found, drums = _part_notes(part)
-        rows += [(start + onset, pitch, length, track) for onset, pitch, length in found]
+        rows += [(start + onset, length, pitch, 80, track) for onset, pitch, length in found]
         n_drums += drums
-    onsets, pitches, lengths, tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
-    return quantise(onsets, pitches, lengths, tracks, _TICKS_PER_BEAT).noting(n_drums, "dropped {} of drums")
+    return Score(
+        as_table(rows, 5),
+        as_table([0, 0] * (track + 1), 2),
+        _TICKS_PER_BEAT,
+        changes=counted(n_drums, "dropped {} of drums"),
+    )
 
-# %% ../../../../nbs/api/music/formats/09_streams.ipynb #c75f76f1
-def _parse(load: Callable[[], Any]) -> Notes:
+# %% ../../../../nbs/api/music/formats/09_streams.ipynb #bdf845ad
+def _parse(load: Callable[[], Any]) -> Score:
     with warnings.catch_warnings(), redirect_stderr(io.StringIO()) as printed:
         warnings.simplefilter("ignore")  # These are about layout; lost notes are printed
         notes = stream_notes(load())
@@ -80,7 +85,7 @@ def _parse(load: Callable[[], Any]) -> Notes:
     return notes
 
 
-def parse_musicxml(data: bytes) -> Notes:
+def parse_musicxml(data: bytes) -> Score:
     "The notes of a MusicXML file, plain or compressed."
     if data[:2] == b"PK":
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -95,7 +100,7 @@ def parse_musicxml(data: bytes) -> Notes:
     return _parse(lambda: importer.xmlRootToScore(root, importer.stream) or importer.stream)
 
 
-def parse_kern(data: bytes) -> Notes:
+def parse_kern(data: bytes) -> Score:
     "The notes of a Humdrum kern file."
     lines = [line.rstrip() for line in decode_text(data).split("\n") if line.strip()]
     records = [line for line in lines if not line.startswith("!")]
@@ -147,7 +152,7 @@ def _abc_score(text: str) -> stream.Score:
     return score
 
 
-def parse_abc(tune: str) -> Notes:
+def parse_abc(tune: str) -> Score:
     "The notes of one ABC tune."
     header, *body = re.split(r"^(?=K:)", tune, maxsplit=1, flags=re.MULTILINE)
     if not body:
@@ -158,13 +163,17 @@ def parse_abc(tune: str) -> Notes:
     music = "\n".join(block for block in re.split(r"\n\n+", body[0]) if re.search(r"\||^[A-Z]:", block, re.MULTILINE))
     return _parse(partial(_abc_score, f"{header}{music}\n"))
 
-# %% ../../../../nbs/api/music/formats/09_streams.ipynb #32d866de
-def to_stream(notes: Notes, bpm: float = 120) -> stream.Score:
+# %% ../../../../nbs/api/music/formats/09_streams.ipynb #3602f8c2
+def to_stream(notes: Notes, timing: Timing) -> stream.Score:
     "`notes` as a piano score in 4/4. Overlapping notes of one pitch go to further parts."
     score = stream.Score()
     for voice in separate_voices(notes) or [notes]:
         part = stream.Part()
-        for mark in (instrument.Piano(), meter.TimeSignature("4/4"), tempo.MetronomeMark(number=bpm)):
+        for mark in (
+            instrument.Piano(),
+            meter.TimeSignature(f"{timing.numerator}/{timing.denominator}"),
+            tempo.MetronomeMark(number=timing.bpm),
+        ):
             part.insert(0, mark)
         for onset, pitch, length in zip(voice.onset.tolist(), voice.pitch.tolist(), voice.length.tolist(), strict=True):
             part.insert(onset / STEPS_PER_BEAT, note.Note(pitch, quarterLength=length / STEPS_PER_BEAT))
