@@ -1,25 +1,43 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --no-compile --editable
+
+# settings.ini gives ranges, for users. Every target here installs the exact versions in constraints.txt, so that a new
+# release of a dependency cannot break a checkout. `make pins` moves them to the newest; commit that once the tests pass.
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4
 
 # Only the modules that are used get compiled, on their first import. That must be kept, or every process pays again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test export bench docs
+.PHONY: demo test test-all test-gpu test-oldest export docs bench pins
 
 # Train on the built-in chorales and write a composition to runs/music.
 demo: $(VENV)/.installed
 	$(BIN)/fastbunch train music
 
-test: export FASTBUNCH_CACHE := $(CURDIR)/.cache
+test test-all test-gpu test-oldest: export FASTBUNCH_CACHE := $(CURDIR)/.cache
 test: $(VENV)/.installed-dev
 	$(BIN)/python tests/check_export.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api
+	$(PYTEST) -m "not whole"
+
+# Also the tutorials in a Jupyter kernel, the manual's examples, and installed copies of the package.
+test-all: test
+	$(PYTEST) -m whole
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+	$(BIN)/pytest -m cuda
+
+# The tests with the oldest version of each dependency that settings.ini allows.
+test-oldest: $(VENV)/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
+	$(BIN)/uv pip install --python build/oldest --resolution lowest-direct --editable ".[dev]"
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest --numprocesses logical --maxprocesses 4 -m "not whole"
 
 # Format and clean the notebooks, then write lib/ from them.
 export: $(VENV)/.installed-dev
@@ -27,21 +45,27 @@ export: $(VENV)/.installed-dev
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-# Build the site into _docs/. Without Quarto, nbdev would try to install it as root.
+# Build the site into _docs/, and check its links. Without Quarto, nbdev would try to install it as root.
 docs: $(VENV)/.installed-dev
 	@command -v quarto >/dev/null || { echo "Quarto is needed: see docs/contributing.md" >&2; exit 1; }
 	$(BIN)/nbdev-docs
+	$(BIN)/python tests/check_site.py
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(NAME)
 
+pins:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/python -m pip install --no-compile ".[dev,bench,dask,s3]"
+	build/pins/bin/python -m pip freeze --exclude fastbunch > constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: settings.ini setup.py | $(BIN)/python
+$(VENV)/.installed: settings.ini setup.py constraints.txt | $(BIN)/python
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.installed-%: settings.ini setup.py | $(BIN)/python
+$(VENV)/.installed-%: settings.ini setup.py constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$*]"
 	touch $@

@@ -66,7 +66,7 @@ def _peak(work: Callable[..., Any], *arguments: Any) -> float:
     return peak[0] / MB
 
 
-def _peak_in_new_process(work: Callable[..., Any], *arguments: Any) -> float:
+def peak_in_new_process(work: Callable[..., Any], *arguments: Any) -> float:
     shutil.rmtree(cache_folder(), ignore_errors=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak, work, *arguments).result()
@@ -97,7 +97,7 @@ def _tenfold(scratch: Path, kind: str, rounds: int) -> list[bool]:
     met = compare(
         f"Reading {kind}, cold cache", "items", contenders, {"the usual corpus": round(10 / 12, 3)}, min(rounds, 3)
     )
-    sizes = [_peak_in_new_process(_one_epoch, source) for source in (usual, large)]
+    sizes = [peak_in_new_process(_one_epoch, source) for source in (usual, large)]
     small, big = _loaders(usual), _loaders(large)
     contenders = {
         "ten times the corpus": lambda: count_elements(big.train),
@@ -134,7 +134,7 @@ def _token_file(scratch: Path) -> list[bool]:
             rows[first : first + (1 << 10)] = rng.integers(5, 1000, (1 << 10, 512), np.uint16)
         del rows
         started = time.perf_counter()
-        peaks.append(_peak_in_new_process(_train_on, path))
+        peaks.append(peak_in_new_process(_train_on, path))
         print(f"\n{n_rows:,} rows of 512 tokens, read, split and trained on for 20 steps:", end=" ")
         print(f"peak private memory {peaks[-1]:.0f} MB, {time.perf_counter() - started:.0f} s", end="")
         path.unlink()

@@ -41,7 +41,7 @@ def _exported():
 
 
 def _members(name, cls):
-    """The methods and properties of the class and its private bases in the core, apart from those that override another's."""
+    """The methods and properties of a class and of its private bases in the core, but no overrides."""
     own = [
         base
         for base in cls.__mro__

@@ -9,9 +9,9 @@ from importlib import metadata
 
 import pytest
 
-from fastbunch.music import MusicItem
+from fastbunch.cli import PIPELINES
 from helpers import ROOT, python
-from music.case import MusicCase
+from release import case_of
 
 
 @pytest.fixture
@@ -36,18 +36,25 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("route", [wheel_from_sdist, git_url])
-def test_an_installed_copy_trains(project, tmp_path, route):
+def test_an_installed_copy_trains_and_predicts_with_every_pipeline(project, tmp_path, route, monkeypatch):
     site, work = tmp_path / "site", tmp_path / "work"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, route(project))
     shutil.rmtree(project)
     work.mkdir()
-    MusicCase().write(work, 12)
+    monkeypatch.chdir(work)
     outside = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(site)}}
-
-    assert python("-c", "import fastbunch; print(fastbunch.__file__)", **outside).startswith(str(site))
-    python(site / "bin" / "fastbunch", "train", "music", ".", "--epochs", "1", **outside)
-    assert len(MusicItem.from_file(work / "runs" / "music" / "sample.mid")) > 2
+    commands = []
+    for name in PIPELINES:
+        case = case_of(name)
+        (work / name).mkdir()
+        case.write(work / name, case.n_items)
+        commands.append(["train", name, name, "--epochs", "1", "--bs", "4", *case.train_flags])
+        commands.append(["predict", f"runs/{name}/model.pkl", *map(str, case.predict_inputs(work / name))])
+    script = f"import fastbunch.cli as cli; print(cli.__file__, [cli.main(command) for command in {commands!r}])"
+    assert python("-c", script, **outside).splitlines()[-1] == f"{site / 'fastbunch' / 'cli.py'} {[0] * 12}"
+    assert "items: 24" in python(site / "bin" / "fastbunch", "check", "text", "text", **outside)
 
 
 def test_metadata_comes_from_settings_ini():

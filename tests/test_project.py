@@ -1,23 +1,28 @@
 """Rules that hold for the whole code base."""
 
 import ast
-import re
 import shutil
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
 
 from check_export import differences
 from fastbunch.cli import PIPELINES
-from fastbunch.music import MusicItem
 from helpers import ROOT, python
-from music.case import MusicCase
 
 PACKAGE = ROOT / "lib" / "fastbunch"
 FLOORS = ["core.io", "core.data", "core.train", "layers", "language"]
 MAY_IMPORT = {name: {"core.stored", *FLOORS[: number + 1]} for number, name in enumerate(FLOORS)}
 MAY_IMPORT |= {name: {*FLOORS[:4], name} for name in PIPELINES}
 MAY_IMPORT |= {name: {*FLOORS, name} for name in ("text", "qa", "rendered")}
+
+
+SHARED_ROOMS = {
+    "text": {"item", "readers", "display"},
+    "rendered": {"readers", "display"},
+    "qa": {"display"},
+}  # In language
 
 
 def imports_of(package):
@@ -63,11 +68,15 @@ def test_the_export_check_sees_edits_and_leftovers(tmp_path):
     assert {"lib/fastbunch/core/io/report.py", "lib/fastbunch/core/io/leftover.py"} <= set(differences(tmp_path))
 
 
-def test_the_readme_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "midi").mkdir()
-    MusicCase().write(tmp_path / "midi", 20)
-    intro = MusicItem.from_file(shutil.copy("midi/tune000.mid", "intro.mid"))
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    exec(example, {})
-    assert MusicItem.from_file("out.mid").to_text().startswith(intro.to_text())
+def test_no_folder_has_many_modules():
+    sizes = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.name != "__init__.py")
+    assert {folder.name: size for folder, size in sizes.items() if size > 16} == {}
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_every_pipeline_has_the_same_rooms(pipeline):
+    rooms = {path.stem for path in (PACKAGE / pipeline).iterdir()}
+    assert rooms >= {"item", "readers", "block", "loader", "learner", "display", "commands"} - SHARED_ROOMS.get(
+        pipeline, set()
+    )
+    assert rooms & {"model", "models"}

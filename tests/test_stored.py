@@ -32,6 +32,15 @@ def test_an_export_scores_the_items_as_it_did(stored):
     assert figures(learn, items) == pytest.approx(expected["figures"], rel=1e-3) and case.use(learn)
 
 
+def test_a_checkpoint_resumes_when_its_files_are_read_again(stored, tmp_path):
+    case, saved, expected = stored
+    (tmp_path / "data").mkdir()
+    case.write(tmp_path / "data", 12)
+    learn, steps = fit(case, case.read(tmp_path / "data"), ".")
+    assert 0 < steps < 2 * len(learn.dls.train)
+    assert figures(learn, saved) == pytest.approx(expected["figures"], rel=1e-3)
+
+
 def test_a_checkpoint_resumes_to_the_same_end(stored):
     case, items, expected = stored
     learn, steps = fit(case, items, ".")

@@ -31,7 +31,7 @@ def is_columnar(source: Source) -> bool:
 def _parquet_batches(file: IO[bytes], part: tuple[int, int] | None, choose: Choose) -> Iterator[Any]:
     import pyarrow.parquet
 
-    table, first = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20), 0
+    table, first = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 0
     names, size = list(choose(table.schema_arrow.names)), file.seek(0, io.SEEK_END)
     for number in range(table.num_row_groups):
         group, unpacked = table.metadata.row_group(number), 0

@@ -113,6 +113,7 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, url: str) -> None:
         self.url, self.size, self.place, self.file = url, remote_status(url).size, 0, None
+        self.system, self.path = file_system(url)  # Another thread may read, where no options are in force
 
     def readable(self) -> bool:
         return True
@@ -124,8 +125,8 @@ class _RemoteFile(io.RawIOBase):
         return self.place
 
     def _fetch(self, size: int) -> bytes:
-        (system, path), file, self.file = file_system(self.url), self.file, None
-        file = file or system.open(path, "rb", cache_type="none")
+        file, self.file = self.file, None
+        file = file or self.system.open(self.path, "rb", cache_type="none")
         file.seek(self.place)
         data, self.file = file.read(size), file
         return data
