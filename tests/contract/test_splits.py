@@ -17,7 +17,8 @@ from helpers import same_batches
 def marked(case, source, tmp_path):
     """A folder with the same items in each of three splits, and in one whose name only looks like a split's."""
     for name in ("train", "dev", "test", "latest"):
-        shutil.copytree(source, tmp_path / "test_root" / name)
+        for picture in shutil.copytree(source, tmp_path / "test_root" / name).rglob("*.png"):
+            picture.write_bytes(picture.read_bytes() + name.encode())  # The very same file would be dropped as a copy
     return tmp_path / "test_root"
 
 

@@ -6,7 +6,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import AvgMetric, ValueMetric
 from fastai.metrics import rmse
-from fasttransform import ItemTransform
+from fasttransform import ItemTransform, Transform
 
 from core.line import line_learner
 from fastbunch.core.data import kernels
@@ -28,9 +28,9 @@ def test_a_rank_takes_its_own_gpu_before_anything_is_sent(monkeypatch):
 
 
 def test_a_batch_that_was_pinned_into_a_list_still_meets_typed_transforms(monkeypatch):
-    class Double(ItemTransform):
-        def encodes(self, batch: tuple):
-            return batch[0] * 2, batch[1]
+    class Double(Transform):
+        def encodes(self, part: torch.Tensor):
+            return part * 2
 
     loader = line_learner(shuffle=False).dls.train
     expected = loader.one_batch()[0] * 2
@@ -63,10 +63,10 @@ def test_no_step_reads_its_loss():
 
         def after_batch(self):
             if self.iter + 1 == self.n_iter:
-                raise StopIteration
+                raise InterruptedError
 
     learn = line_learner(device="meta")
-    with pytest.raises(StopIteration):
+    with pytest.raises(InterruptedError):
         learn.fit(1, cbs=Stop())
     assert len(learn.recorder.losses) == 5 and all(loss.is_meta for loss in learn.recorder.losses)
 

@@ -163,6 +163,7 @@ def read_items(
     n_workers: int | None = None,  # Parsing processes; one for each core, or for each job, if left out
     before_parsing: Callable[[list[Source]], None] | None = None,  # Loads what forked workers should inherit
     side_files: Callable[[list[Source]], Iterable[str]] | None = None,  # Other files that the parser will open
+    found: list[Found] | None = None,  # What `source` stands for, if the reader has worked that out itself
 ) -> ListType:
     "Parse everything in `source` into a `list_type`."
     check_choice("errors", errors, get_args(Errors))
@@ -174,7 +175,7 @@ def read_items(
         workers = n_workers if n_workers is not None else 1 if executor_in_force() else default_workers()
         check_count("n_workers", workers, 0)
         parsing = _Parsing(parse, bounds, encoding, storage_in_force(), workers, before_parsing)
-        found = find_sources(given, Wanted(suffixes, kindred, recurse), report)
+        found = find_sources(given, Wanted(suffixes, kindred, recurse), report) if found is None else found
         beside = [list(side_files([each.source])) if side_files else [] for each in found]
         if found and all(each.stamp is not None for each in found):
             stamps = {name: stamp_of(name) for name in {name for names in beside for name in names}}

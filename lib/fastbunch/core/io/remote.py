@@ -46,8 +46,11 @@ def is_url(name: str) -> bool:
 
 def file_system(url: str) -> tuple[Any, str]:
     "fsspec's file system for `url`, and the path in it."
+    options: dict[str, Any] = {"use_listings_cache": False, **(_OPTIONS.get() or {})}
+    if url.startswith("s3"):  # Some servers send a whole file's checksum with a stretch of it, which botocore refuses
+        options["config_kwargs"] = {"response_checksum_validation": "when_required", **options.get("config_kwargs", {})}
     try:
-        return fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **(_OPTIONS.get() or {})})
+        return fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = 'pip install "fastbunch[s3]"' if url.startswith("s3") else error
         raise MachineError(f"{url} needs a package that is not installed: {advice}") from error
