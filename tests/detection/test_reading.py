@@ -61,7 +61,9 @@ def test_files_as_windows_saves_them(tmp_path, kind, encoding):
     for path in list(tmp_path.rglob("*.png")):
         path.rename(path.with_suffix(".PNG"))
     expected = [item.replace(names=[name.replace("green", "grün") for name in item.names]) for item in ITEMS]
-    items = by_name(read(tmp_path))
+    if encoding == "cp1252":
+        assert "`encoding=`" in read_quietly(tmp_path, errors="raise").report.repaired[0].reason
+    items = by_name(read(tmp_path, encoding=encoding if encoding == "cp1252" else None))
     assert items == expected and [item.split for item in items] == SPLITS
 
 
@@ -269,8 +271,8 @@ def test_which_splits_are_used(splits, options, sizes):
     items = [painted(seed, n_boxes=4, split=split) for seed, split in enumerate(splits.split())]
     dls = DetectionDataBunch.from_source(items, bs=2, size=32, **options)
     assert (len(dls.train_ds), len(dls.valid_ds)) == sizes
-    with pytest.raises(ValueError, match="holdout"):
-        DetectionDataBunch.from_source(items, valid="holdout")
+    with pytest.raises(ValueError, match="spare"):
+        DetectionDataBunch.from_source(items, valid="spare")
 
 
 def test_a_huge_image_is_refused_from_its_header(tmp_path):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IMAGE_SUFFIXES', 'Size', 'Picture', 'check_pixels', 'open_image', 'orientation_of', 'turned_size', 'turn_pixels',
-           'turn_points', 'to_rgb', 'as_pixels', 'load_pixels']
+           'turn_points', 'to_rgb', 'as_pixels', 'load_pixels', 'fingerprint']
 
 # %% ../../../nbs/api/detection/01_images.ipynb #605c4e62
 import io
@@ -136,3 +136,13 @@ def load_pixels(picture: Picture, size: Size | None = None) -> np.ndarray:
         drafted = image.draft(None, stored)
         pixels = np.asarray(to_rgb(image).resize(stored, Image.Resampling.BILINEAR, drafted[1] if drafted else None))
     return turn_pixels(pixels, orientation)
+
+# %% ../../../nbs/api/detection/01_images.ipynb #9a5be945
+def fingerprint(picture: Picture) -> tuple[int, np.ndarray]:
+    "The perceptual hash of `picture`, and its grey thumbnail as float16 `(1024,)`, which is 0 if the picture is flat."
+    import imagehash
+
+    small = Image.fromarray(load_pixels(picture, (64, 64))).convert("L")
+    values = np.asarray(small, np.float32).reshape(32, 2, 32, 2).mean((1, 3)).ravel()
+    values -= values.mean()
+    return int(str(imagehash.phash(small)), 16), (values / max(float(np.linalg.norm(values)), 1e-3)).astype(np.float16)

@@ -7,20 +7,19 @@ __all__ = ['Truth', 'clip_boxes', 'DetectionItem']
 
 # %% ../../../nbs/api/detection/04_item.ipynb #bf1caa2e
 import os
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import matplotlib.pyplot as plt
 import numpy as np
 import numpy.typing as npt
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
 
 from ..core.data.items import Item
+from ..core.io.paths import absolute
 from ..core.io.report import DataError, naming
 from ..core.io.sources import Source
+from .display import draw_item
 from fastbunch.detection.images import (
     Picture,
     Size,
@@ -83,7 +82,7 @@ class DetectionItem(Item):
         source: str = "",  # The image's path if left out
     ) -> None:
         if isinstance(image, str | os.PathLike):
-            image = os.path.abspath(os.path.expanduser(image))
+            image = absolute(image)
         self.picture: Picture = image if isinstance(image, str | bytes) else as_pixels(image)
         self.source = source or (image if isinstance(image, str) else "")
         if isinstance(self.picture, np.ndarray):
@@ -169,28 +168,8 @@ class DetectionItem(Item):
         ctx: Axes | None = None,  # Where to draw; a new figure if left out
         *,
         title: str | None = None,  # Shown above the picture
-        labels: bool = True,  # Write the name and the score on each box
+        labels: bool = True,  # Name the objects: on each box, or in a legend if that would hide the picture
         figsize: tuple[float, float] = (5, 4),  # In inches
     ) -> Axes:
         "Draw the picture with its boxes, masks and keypoints. A class always has the same colour; a crowd is dashed."
-        ax = ctx or plt.subplots(figsize=figsize, layout="constrained")[1]
-        colors = [plt.colormaps["tab10"](zlib.crc32(name.encode(errors="replace")) % 10) for name in self.names]
-        image = self.image.copy()
-        for outline, color in zip(self.outlines or (), colors, strict=False):
-            inside = draw_outline(outline, self.size) > 0
-            image[inside] = 0.6 * image[inside] + 0.4 * 255 * np.array(color[:3])
-        ax.imshow(image, extent=(0, self.size[0], self.size[1], 0))
-        for i, ((left, top, right, bottom), color) in enumerate(zip(self.boxes, colors, strict=True)):
-            line = "--" if self.crowd[i] else "-"
-            ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color=color, linestyle=line))
-            if labels:
-                text = self.names[i] + ("" if self.scores is None else f" {self.scores[i]:.2f}")
-                tag = {"facecolor": color, "pad": 0.5, "linewidth": 0}
-                ax.text(left, top, text, color="white", size=6, va="bottom", bbox=tag, clip_on=True, parse_math=False)
-            if self.keypoints is not None:
-                xs, ys = self.keypoints[i, self.keypoints[i, :, 2] > 0, :2].T
-                ax.scatter(xs, ys, s=6, color=color)
-        ax.set(xlim=(0, self.size[0]), ylim=(self.size[1], 0), xticks=[], yticks=[])
-        if title:
-            ax.set_title(title, parse_math=False)
-        return ax
+        return draw_item(self, ctx, title, labels, figsize)

@@ -8,20 +8,18 @@ __all__ = ['picture_fields', 'picture_of', 'record_of', 'DetectionItemList', 'pa
 # %% ../../../nbs/api/detection/05_lists.ipynb #da788eaf
 import json
 import os
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from ..core.data.items import ItemList
 from ..core.data.loading.display import show_grid
-from ..core.data.store import Record, Store, pack, write_store
-from ..core.io.files import FilePath
-from ..core.io.options import check_choice
+from ..core.data.similar import pairs_by_bits
+from ..core.data.store import Column, Columns, Record, Store, pack
 from ..core.io.report import naming
 from ..core.io.sources import Source
-from .images import Picture
+from .images import Picture, fingerprint
 from .item import DetectionItem, Truth
 
 # %% ../../../nbs/api/detection/05_lists.ipynb #f2da1c62
@@ -63,6 +61,39 @@ def record_of(item: DetectionItem, key: int, classes: dict[str, int]) -> Record:
         **picture_fields(item.picture),
     }
 
+# %% ../../../nbs/api/detection/05_lists.ipynb #e7555fd1
+def _with_file(record: Record) -> Record:
+    with naming(record["source"]):
+        return {**record, **picture_fields(Source(record["source_image"]).read())} if record["source_image"] else record
+
+
+def _relabelled(items: "DetectionItemList", classes: list[str]) -> Iterator[Columns]:
+    places = {name: place for place, name in enumerate(classes)}
+    numbers = np.array([places[name] for name in items.classes], np.int64)
+    for chunk in ItemList._chunks(items):
+        yield {**chunk, "labels": Column(numbers[chunk["labels"].values], chunk["labels"].offsets)}
+
+# %% ../../../nbs/api/detection/05_lists.ipynb #e88cef27
+_MOST_BITS, _LEAST_CORRELATION = 8, 0.95
+
+
+def _fingerprints(items: "DetectionItemList") -> Iterator[Columns]:
+    for record in map(items._store.record, items._rows):
+        with naming(record["source"]):
+            bits, thumbnail = fingerprint(picture_of(record, record["size"][0]))
+        yield pack([{"bits": np.array([bits], np.uint64), "thumbnail": thumbnail[None]}])
+
+
+def _similar_pairs(items: "DetectionItemList") -> np.ndarray:
+    if len(items) < 2:
+        return np.empty((0, 2), np.int64)
+    prints = items.derive("detection-hashes", 1, _fingerprints, label="Hashing")
+    (bits, rows, _), thumbnails = prints.column("bits"), prints.column("thumbnail")[0]  # (images,), (images, values)
+    pairs = pairs_by_bits(bits[rows], _MOST_BITS)
+    some = np.array_split(rows[pairs], 1 + len(pairs) // 4096)
+    correlations = [(thumbnails[each[:, 0]].astype(np.float32) * thumbnails[each[:, 1]]).sum(1) for each in some]
+    return pairs[np.concatenate(correlations) >= _LEAST_CORRELATION]
+
 # %% ../../../nbs/api/detection/05_lists.ipynb #8bf023ad
 class DetectionItemList(ItemList[DetectionItem]):
     "Annotated images, packed. Indexing gives a `DetectionItem`."
@@ -92,17 +123,6 @@ class DetectionItemList(ItemList[DetectionItem]):
         values, starts, _ = self.column("size")
         return values[starts].reshape(-1, 2)
 
-    @cached_property
-    def splits(self) -> np.ndarray:
-        "The split of each item; empty where the source has none."
-        return np.array([self._store.field("split", row) for row in self._rows.tolist()], str)
-
-    def split(self, *names: str) -> Self:
-        'The items of the splits called `names`, such as "train" and "val".'
-        for name in names:
-            check_choice("The split", name, tuple(np.unique(self.splits).tolist()))
-        return self[np.isin(self.splits, names)]
-
     def class_counts(self) -> dict[str, int]:
         "How many boxes these items have of each class, crowds aside."
         (labels, starts, lengths), crowd = self.column("labels"), self.column("crowd")[0]
@@ -121,17 +141,26 @@ class DetectionItemList(ItemList[DetectionItem]):
         first = list(self[:max_n])
         show_grid(first, [os.path.basename(item.source) for item in first], ncols=ncols, figsize=figsize)
 
-    def save(self, path: FilePath) -> None:
-        "Write the items, their image files and the report to one file, which needs neither the sources nor the cache."
+    def similar_pairs(self) -> np.ndarray:
+        "Indices of the images that look the same, such as a photo and its resized copy, as `(pairs, 2)`."
+        return _similar_pairs(self)
 
-        def whole(row: int) -> Record:
-            record = self._store.record(row)
-            with naming(record["source"]):
-                image = record["source_image"]
-                return {**record, **picture_fields(Source(image).read())} if image else record
+    def _chunks(self) -> Iterator[Columns]:
+        "With the image files in them, so that a saved list needs no source."
+        for start in range(0, len(self), 16):
+            yield pack([_with_file(self._store.record(row)) for row in self._rows[start : start + 16]])
 
-        chunks = (pack([whole(row) for row in self._rows[start : start + 16]]) for start in range(0, len(self), 16))
-        write_store(path, chunks, lambda: {**self._store.meta, "kind": self.kind})
+    @classmethod
+    def _merged(cls, lists: Sequence[Self]) -> tuple[dict[str, Any], list[Iterable[Columns]]]:
+        classes = list(dict.fromkeys(name for each in lists for name in each.classes))
+        categories = {name: None for each in lists for name in each.categories}
+        categories |= {name: value for each in reversed(lists) for name, value in each.categories.items()}
+        meta = {
+            "classes": classes,
+            "categories": categories,
+            "mirror": next((each.mirror for each in lists if each.mirror), []),
+        }
+        return meta, [_relabelled(each, classes) for each in lists]
 
     def to_item(self, record: Record) -> DetectionItem:
         size, names = record["size"][0].tolist(), [self.classes[label] for label in record["labels"].tolist()]
@@ -153,7 +182,7 @@ class DetectionItemList(ItemList[DetectionItem]):
             item.written = Truth(np.reshape(boxes, (-1, 4)), names, np.array(crowd, bool))
         return item
 
-
+# %% ../../../nbs/api/detection/05_lists.ipynb #51ea80e5
 def pack_detection(items: Sequence[DetectionItem]) -> DetectionItemList:
     "`items` exactly as they are, in memory."
     for item in items:
