@@ -63,7 +63,7 @@ def test_no_step_reads_its_loss():
 
         def after_batch(self):
             if self.iter + 1 == self.n_iter:
-                raise InterruptedError
+                raise InterruptedError("before the epoch is logged")
 
     learn = line_learner(device="meta")
     with pytest.raises(InterruptedError):

@@ -12,9 +12,8 @@ from helpers import one_to_a_folder
 class DnaCase(Case):
     name = "dna"
     read, list_type = staticmethod(read_dna), StrandList
-    block_type, bunch_type = staticmethod(StrandBlock), StrandDataBunch
+    block_type, bunch_type = StrandBlock, StrandDataBunch
     takes_labels, has_commands = True, False
-
     has_accents = False
 
     def write(self, folder, n_items):

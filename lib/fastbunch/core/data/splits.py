@@ -107,7 +107,9 @@ class DatasetSplitter:
             return ~is_valid, is_valid
         is_named_train = splits == "train"
         is_free = is_named_train | (splits == "") if is_named_train.any() else (splits != "test") & (splits != "val")
-        is_free |= (splits == "val") & (not valid and not self.valid_pct)
+        is_free |= (splits == "val") & bool(
+            valid or not self.valid_pct
+        )  # The user has chosen to validate on something else
         if (is_free := is_free & ~is_valid).any():
             return is_free, is_valid
         if valid:
