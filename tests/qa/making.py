@@ -140,13 +140,20 @@ def own_rows(tokenizer, item, max_length, stride):
         max_length=max_length,
         stride=stride,
         return_overflowing_tokens=True,
+        split_special_tokens=True,
     )
     first = last = None
     if item.answers:
         answer = item.answers[0]
         start = answer.start + len(answer.text) - len(answer.text.lstrip())
         end = start + len(answer.text.strip())
-        whole = tokenizer(item.passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        whole = tokenizer(
+            item.passage,
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            split_special_tokens=True,
+            verbose=False,
+        )
         first = min((i for i, (_, b) in enumerate(whole["offset_mapping"]) if b > start), default=None)
         last = max((i for i, (a, _) in enumerate(whole["offset_mapping"]) if a < end), default=-1)
     rows, passed = [], 0

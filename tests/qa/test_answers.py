@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 from dataclasses import replace
@@ -8,10 +9,13 @@ import torch
 from fastai.learner import Learner
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, pre_tokenizers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, AnswerF1, QAItem, QALoss, qa_learner, read_qa, score_answers, write_predictions
-from fastbunch.qa.answers.decoding import best_spans
+from fastbunch.qa.answers.decoding import Reading, best_spans
 from fastbunch.qa.answers.scoring import score_one
 from fastbunch.qa.spans import narrow_span
 from qa.making import bunch, coqa, squad, tokenizer
@@ -182,3 +186,49 @@ def test_narrowing_finds_the_best_f1_of_any_run_of_words(evidence, answer):
     runs = [" ".join(evidence[a:b]) for a in range(len(evidence)) for b in range(a + 1, len(evidence) + 1)]
     narrowed = text[slice(*narrow_span(text, 0, len(text), " ".join(answer)))]
     assert score_one(reference, narrowed)[1] == pytest.approx(max(score_one(reference, run)[1] for run in runs))
+
+
+@pytest.mark.parametrize("text", ["mill", "a", "river", "Ärger", "1784"])
+def test_an_answer_keeps_its_first_letter_when_the_tokenizer_adds_spaces(text):
+    backend = Tokenizer.from_str(tokenizer("prefix space").backend_tokenizer.to_str())
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace(), pre_tokenizers.ByteLevel()])
+    item = QAItem("Where?", f"The well ({text}) hides", [Answer(text, 10, 10 + len(text))])
+    dls = bunch([item], tokenizer=load_tokenizer(backend))
+    (ids, _, _, start, end, _), reading = dls.one_batch(), Reading(dls.train.latest_windows()[0])
+    reading.add(np.arange(1), [torch.eye(ids.shape[1])[place] for place in (start, end)])
+    assert reading.answers()[0][0].text == text
+
+
+def test_ranks_that_share_a_questions_windows_agree_with_one_process():
+    items = [QAItem("Where?", FILLER * number + "A river and a mill." + FILLER * 9, "a mill") for number in range(20)]
+    learn, metrics = (
+        learner({"Ġmill": 3, "Ġriver": 2}, source=[*items[:10], *(replace(x, answers="river") for x in items[10:])]),
+        [],
+    )
+    expected = learn.validate()[2]
+    for rank in range(2):
+        vars(learn.dls.valid).update(rank=rank, world_size=2, shares_validation=True)
+        learn.validate()
+        metrics.append(copy.copy(learn.metrics[1]))
+        metrics[-1].reading = learn.metrics[1].reading
+    alone, shares = [metric.value for metric in metrics], [metric.share() for metric in metrics]
+    for metric in metrics:
+        metric.merge(shares)
+    assert [metric.value for metric in metrics] == [expected] * 2 and 0 < expected < 100 and min(alone) < expected
+
+
+def test_decoding_copies_nothing_in_the_background_from_memory_that_is_not_pinned():
+    class Copies(TorchDispatchMode):
+        blocking = []
+
+        def __torch_dispatch__(self, function, types, args, options=None):
+            if function is torch.ops.aten._to_copy.default and args[0].is_cpu:
+                self.blocking.append(not options.get("non_blocking"))
+            return function(*args, **options or {})
+
+    loader = bunch(coqa()).train
+    logits = torch.empty(loader.one_batch()[0].shape, device="meta")
+    windows, numbers = loader.latest_windows()
+    with Copies():
+        Reading(windows).add(numbers, (logits, logits))
+    assert Copies.blocking == [True]

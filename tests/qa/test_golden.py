@@ -9,8 +9,11 @@ from transformers import AutoTokenizer
 
 from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, QAItem, qa_learner, read_qa, score_answers
+from fastbunch.qa.lists import pack_questions
+from fastbunch.qa.windows.options import Windowing
 from fastbunch.qa.windows.rows import windows_of
-from fastbunch.qa.windows.tokens import Windowing, _encode, _table, _WordCache, tokens_of
+from fastbunch.qa.windows.tokens import tokens_of
+from fastbunch.qa.windows.words import WordCache
 from qa.making import bunch, own_rows, rows_of
 
 TOKENIZERS = ["FacebookAI/roberta-base", "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"]
@@ -20,6 +23,11 @@ FILES = ["xquad.en.json", "xquad.zh.json", "xquad.ar.json", "xquad.hi.json", "sq
 @pytest.fixture
 def folder(reference_data):
     return reference_data / "text"
+
+
+@cache
+def read_once(path):
+    return pack_questions(read_qa(path, n_workers=0))
 
 
 @cache
@@ -46,14 +54,14 @@ def test_the_layouts_of_public_data_agree(folder):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_windows_and_labels_in_four_scripts(folder, name, file):
     golden = json.loads((folder / "golden-label-recovery.json").read_text())["results"][name][file]
-    tokenizer, items = published(name), read_qa(folder / file)
-    windows = windows_of(items, Windowing(tokenizer))
+    tokenizer, items = published(name), read_once(folder / file)
+    windows = windows_of(items, Windowing(tokenizer=tokenizer))
     assert golden["windows_384_128"] in (None, len(windows.item))
 
     assert len(set(windows.item[windows.targets[:, 2] == 0])) >= (golden["in_some_window"] or 0)
 
-    taught, recovered = windows_of(items, Windowing(tokenizer), training=True), {}
-    spans = taught.tokens.columns["spans"].values
+    taught, recovered = windows_of(items, Windowing(tokenizer=tokenizer), training=True), {}
+    spans = taught.tokens.spans
     for number in np.flatnonzero(taught.targets[:, 2] == 0):
         first, last = taught.passage_start[number] + taught.targets[number, :2] - taught.lead[number]
         recovered[taught.item[number]] = spans[first, 0], spans[last, 1]
@@ -62,7 +70,7 @@ def test_windows_and_labels_in_four_scripts(folder, name, file):
     exact = sum(item.passage[start:end].strip() == item.answers[0].text.strip() for item, (start, end) in pairs)
     assert exact >= golden["exact"]
 
-    lengths = np.diff(tokens_of(items._store, Windowing(tokenizer)).columns["question"].offsets)
+    lengths = tokens_of(items, Windowing(tokenizer=tokenizer)).question_length
     some = items[lengths < 200][::23]
     ours = rows_of(bunch(some, tokenizer=tokenizer, max_length=384, stride=128, bs=64).test_dl(some))
     assert ours == [row for item in some for row in own_rows(tokenizer, item, 384, 128)]
@@ -74,11 +82,12 @@ def test_tokenising_by_word_changes_no_id_or_offset(folder, name):
     if name not in TOKENIZERS:
         tokenizer = AutoTokenizer.from_pretrained(TOKENIZERS[0], add_prefix_space=True)
     rng, pieces = np.random.default_rng(0), [*"    a中Σ…'s1.\u0301👩", "<mask>", "[SEP]", "İ", " the"]
-    texts = list({item.passage: 0 for file in FILES for item in read_qa(folder / file)[::9]})
+    texts = list({item.passage: 0 for file in FILES for item in read_once(folder / file)[::9]})
     texts += ["".join(rng.choice(pieces, rng.integers(1, 9))) for _ in range(3000)]
-    encode = _WordCache(tokenizer)
+    encode = WordCache(tokenizer.backend_tokenizer)
     for some in texts[::2], texts:
-        (tokens, bounds), own = encode(some), [_table(each) for each in _encode(tokenizer, some)]
+        whole = tokenizer(some, add_special_tokens=False, split_special_tokens=True, verbose=False).encodings
+        (tokens, bounds), own = encode(some), [np.c_[each.ids, np.reshape(each.offsets, (-1, 2))] for each in whole]
         assert np.diff(bounds).tolist() == list(map(len, own)) and np.array_equal(tokens, np.concatenate(own))
     assert encode.by_word
 
@@ -123,3 +132,14 @@ def test_distilberts_reference_predictions(folder, name):
     for ours, theirs in zip(answers, expected[1::50], strict=True):
         assert (ours.text, ours.start, ours.end) == (theirs["prediction"], theirs["start"], theirs["end"])
         assert ours.score == pytest.approx(theirs["score"], abs=1e-3)
+
+
+def test_the_name_of_a_special_token_is_only_text_to_published_tokenizers(reference_data):
+    item = QAItem("Is <s> [SEP]?", "Write <s>old</s>, [SEP] or <pad> in Utrecht.", "Utrecht")
+    for tokenizer in map(published, TOKENIZERS):
+        ((ids, _, start, end, _),) = rows_of(bunch([item], tokenizer=tokenizer).train)
+        control = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+        assert [each for each in ids if each in control] == [
+            each for each in tokenizer.encode("a", "b") if each in control
+        ]
+        assert tokenizer.decode(ids[start : end + 1]).strip().lower() == "utrecht"

@@ -7,7 +7,7 @@ import transformers
 from fastai.learner import load_learner
 
 from fastbunch.cli import main
-from fastbunch.qa import QAModel, demo_items, original_layout, qa_learner, read_qa
+from fastbunch.qa import QAModel, demo_items, hf_trainer, original_layout, qa_learner, read_qa
 from fastbunch.qa import commands as commands_module
 from fastbunch.text import MaskedTextDataBunch, mlm_learner
 from qa.making import STORY, bunch, coqa, squad, tokenizer, write_json
@@ -43,6 +43,9 @@ def test_encoders_of_each_family_train_and_answer_as_in_transformers(kind):
     theirs = learn.model.network(**original_layout(batch))
     assert torch.allclose(start[batch[1] == 1], theirs.start_logits[batch[1] == 1], atol=1e-5)
     assert kinds.shape == (3, 4) and theirs.loss.isfinite() and not batch[1].all()
+    learn.model.zero_grad()
+    learn.loss_func(learn.model(*batch[:3]), *batch[3:]).backward()
+    assert learn.model.uses_every_parameter and all(each.grad is not None for each in learn.model.parameters())
 
 
 def test_segments_reach_only_models_that_have_them():
@@ -76,7 +79,7 @@ def test_an_encoder_from_mlm_learner_is_fine_tuned(tmp_path):
 def test_a_checkpoint_that_lacks_part_of_its_encoder_is_refused(tmp_path):
     transformers.AutoModel.from_config(config()).save_pretrained(tmp_path)
     config(num_hidden_layers=2).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no weights for roberta.encoder.layer.1"):
+    with pytest.raises(ValueError, match="lacks 16 .* such as roberta.encoder.layer.1"):
         QAModel(tmp_path)
 
 
@@ -94,6 +97,7 @@ def test_a_saved_folder_gives_the_same_answers(tmp_path):
     learn = fitted(qa_learner(bunch(coqa())))
     folder = learn.save_pretrained(tmp_path / "model")
     again = qa_learner(bunch(squad([0]), tokenizer=folder), folder)
+    assert again.dls.tokenizer.model_max_length == 64 < learn.dls.tokenizer.model_max_length
     assert again.answer_all(coqa()) == learn.answer_all(coqa()) and again.model.kind_head is not None
     with pytest.raises(ValueError, match="another tokenizer"):
         qa_learner(bunch(squad([0]), tokenizer=tokenizer("wordpiece")), folder)
@@ -147,3 +151,16 @@ def test_the_commands_work_without_a_network(tmp_path, monkeypatch, capsys):
         == 1
     )
     assert "gone.txt: no such file" in capsys.readouterr().err and not attempts
+
+
+def test_transformers_trainer_learns_from_the_loaders(tmp_path):
+    torch.manual_seed(0)
+    dls, seen = bunch(squad(range(8)), tokenizer=tokenizer("wordpiece"), valid_pct=0.25), []
+    args = transformers.TrainingArguments(tmp_path, num_train_epochs=3, learning_rate=0.01, save_strategy="no")
+    trainer = hf_trainer(dls, QAModel(config("bert")), args)
+    trainer.model.register_forward_pre_hook(lambda _, __, named: seen.append(named), with_kwargs=True)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.state.global_step == 3 * len(dls.train) and trainer.evaluate()["eval_loss"] < before
+    assert torch.equal(seen[len(dls.valid)]["token_type_ids"], dls.one_batch()[2])
+    assert len(trainer.predict(dls.test_dl(read_qa(coqa()))).predictions[0]) == 6

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 from fastbunch import DataError
+from fastbunch.cli import main
 from fastbunch.qa import Answer, QAItem, QAItemList, demo_items, read_qa
 from helpers import quietly, reasons
 from qa.making import STORY, TURNS, coqa, squad, squad_rows, write_json
@@ -42,6 +44,14 @@ FILES = {
     "windows.JSONL": (JSON_LINES + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "list.json": json.dumps(ROWS, indent=2).encode("utf-16"),
     "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "rows.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "rows.parquet": pd.DataFrame(ROWS).assign(url="unused").to_parquet(),
+    "flattened.parquet": pd.json_normalize(ROWS).to_parquet(),
+    "nested.parquet": pd.DataFrame(squad(range(3))["data"]).to_parquet(),
+    "flattened.csv": pd.json_normalize(ROWS).to_csv().encode(),
+    "pandas.json": pd.DataFrame(ROWS).to_json().encode(),
+    "article.json": json.dumps(squad(range(3))["data"][0]).encode(),
+    "paragraphs.csv": pd.DataFrame(squad(range(3))["data"][0]["paragraphs"]).assign(title="Town").to_csv().encode(),
     "printed.csv": as_csv(ROWS).encode(),
     "arrays.csv": as_csv(ROWS, lambda answers: repr(with_arrays(answers))).encode(),
     "json.tsv": as_csv(ROWS, json.dumps, delimiter="\t").encode(),
@@ -53,6 +63,7 @@ IN_MEMORY = {
     "columns": {name: [row[name] for row in ROWS] for name in ROWS[0]},
     "frame": pd.DataFrame([{**row, "answers": with_arrays(row["answers"])} for row in ROWS]),
     "dataset": Dataset(),
+    "rows_by_an_iterable": dict(enumerate(ROWS)).values(),
     "bytes": JSON_LINES.encode(),
 }
 
@@ -235,3 +246,94 @@ def test_a_header_may_be_written_as_words(tmp_path):
         "Question,Context,Answer Text,Answer Start\nWhere?,In a mill or a mill,mill,15\n"
     )
     assert read_qa(tmp_path / "table.csv")[0].answers[0].start == 15
+
+
+PASSAGE = "Ada Lovelace built it in 1784 [1]."
+
+
+@pytest.mark.parametrize(
+    ("label", "expected"),
+    [
+        ({"answers": "Ada"}, ["Ada"]),
+        ({"answers": 1784}, ["1784"]),
+        ({"answers": "[1]"}, ["[1]"]),
+        ({"answers": ["Ada", "Ada Lovelace"]}, ["Ada", "Ada Lovelace"]),
+        ({"answers": np.array(["Ada", "Ada Lovelace"])}, ["Ada", "Ada Lovelace"]),
+        ({"answers": []}, []),
+        ({"answers": {"text": "Ada"}}, ["Ada"]),
+        ({"answers": [{"text": "a", "start": 9}]}, ["a"]),
+        ({"answers": ["a", "it"], "answer_start": np.array([9, 19])}, ["a", "it"]),
+        ({"answer": {"text": "a", "answer_start": 9}}, ["a"]),
+        ({"Answer": "Ada"}, ["Ada"]),
+        ({"text": "a", "answer_start": 9}, ["a"]),
+    ],
+    ids=str,
+)
+def test_every_way_to_write_an_answer_in_memory_and_as_csv(label, expected):
+    row = {"question": "Who?", "context": PASSAGE, **label}
+    for source in (row, pd.DataFrame([row]).to_csv(index=False).encode()):
+        items = read_qa(source, n_workers=0)
+        assert [PASSAGE[answer.start : answer.end] for answer in items[0].answers] == expected and not items.report
+
+
+def test_a_plain_answer_that_needs_a_guess_is_reported():
+    with quietly():
+        items = read_qa(
+            [{"question": "?", "context": "Ada went north, went far.", "answers": x} for x in ("no", "went")]
+        )
+    assert "inside a word" in items.report.repaired[0].reason and "occurs 2 times" in items.report.skipped[0].reason
+
+
+@pytest.mark.parametrize("name", ["text", "gold", "Correct Answer", "label", "answer_start"])
+def test_a_field_that_looks_like_a_label_is_reported_once(name):
+    frame = pd.DataFrame({"question": ["Who?", "Who else?"], "context": PASSAGE, "url": "x", name: "Ada"})
+    with quietly():
+        (entry,) = read_qa(frame, errors="raise").report.skipped
+    assert name.lower().replace(" ", "_") in entry.reason and "`fields`" in entry.reason
+    assert [item.answers[0].text for item in read_qa(frame, fields={"answer": name}, errors="raise")] == ["Ada"] * 2
+
+
+def test_fields_name_the_datas_own_keys_at_every_depth(tmp_path, capsys):
+    asked = {"query_id": "q1", "query": "Who?", "gold": [{"text": "a", "at": 9}]}
+    path = write_json(tmp_path / "own.json", {"docs": [{"text": PASSAGE, "asked": [asked]}]})
+    fields = {
+        "context": "text",
+        "qas": "asked",
+        "question": "query",
+        "id": "query_id",
+        "answers": "gold",
+        "answer_start": "at",
+    }
+    assert list(read_qa(path, fields=fields)) == [
+        QAItem("Who?", PASSAGE, [Answer("a", 9, 10)], id="q1", scoring="squad1")
+    ]
+    with pytest.raises(DataError, match="found 'text', 'asked'; `fields`"):
+        read_qa(path)
+    assert (
+        main(["check", "qa", str(path), "--fields", ",".join(map("=".join, (fields | {"title": "topic"}).items()))])
+        == 0
+    )
+    assert "no record has the field 'topic'" in capsys.readouterr().out
+    assert main(["check", "qa", str(path), "--fields", "context"]) == 1 and "pairs such as" in capsys.readouterr().err
+
+
+def test_mrqa_as_lines_and_as_datasets_has_it():
+    detected = {"text": "lovelace", "char_spans": [[4, 11]]}
+    asked = {"qid": "q1", "question": "Who?", "answers": ["Lovelace", "Countess"], "detected_answers": [detected]}
+    lines = [{"header": {"dataset": "Mills", "split": "dev"}}, {"context": PASSAGE, "qas": [asked]}]
+    columns = {"text": ["lovelace"], "char_spans": [{"start": [4], "end": [11]}]}
+    row = {**asked, "context": PASSAGE, "subset": "Mills", "split": "dev", "detected_answers": columns}
+    answers = [Answer("Lovelace", 4, 12), Answer("Countess")]
+    for source in ("\n".join(map(json.dumps, lines)).encode(), pd.DataFrame([row]).to_parquet()):
+        items = read_qa(source, n_workers=0)
+        assert list(items) == [QAItem("Who?", PASSAGE, answers, id="q1", domain="Mills", scoring="squad1")]
+        assert items.splits.tolist() == ["val"] and not items.report
+
+
+def test_a_split_column_and_a_dataset_dict_name_the_splits():
+    datasets = pytest.importorskip("datasets")
+    frame = pd.DataFrame(ROWS).assign(Split=["train"] * 4 + ["validation", "test"])
+    assert read_qa(frame).splits.tolist() == ["train"] * 4 + ["val", "test"]
+    both = datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS[:4]), dev=datasets.Dataset.from_list(ROWS[4:]))
+    items = read_qa(both)
+    assert list(items) == list(read_qa(ROWS)) and items.splits.tolist() == ["train"] * 4 + ["val"] * 2

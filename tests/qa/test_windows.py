@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastbunch import DataWarning
-from fastbunch.qa import Answer, QABlock, QAItem, ToQAItem, read_qa
-from fastbunch.qa import tokens as tokens_module
+from fastbunch.qa import Answer, QABlock, QADataBunch, QAItem, ToQAItem, read_qa
 from fastbunch.qa.loader import QALoader
+from fastbunch.qa.windows.words import WordCache
 from helpers import same_batches
 from qa.making import FAMILIES, STORY, bunch, coqa, own_rows, rows_of, squad, squad_rows, tokenizer, write_json
 
@@ -163,13 +163,10 @@ def test_yes_without_evidence_and_questions_without_labels():
 
 
 def test_each_passage_is_tokenised_once_and_then_cached(tmp_path, monkeypatch):
-    rows, seen, encode = squad_rows(range(6)), [], tokens_module._WordCache.__call__
+    rows, seen, encode = squad_rows(range(6)), [], WordCache.__call__
     path = write_json(tmp_path / "rows.json", rows[::2] + rows[1::2])
     expected = rows_of(loader(rows[::2] + rows[1::2]))
-    monkeypatch.setattr(tokens_module, "_CHUNK", 5)
-    monkeypatch.setattr(
-        tokens_module._WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts)
-    )
+    monkeypatch.setattr(WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts))
     for seed in range(2):
         dls = bunch(path, splitter=RandomSplitter(0.5, seed))
         assert len(rows_of(dls.train)) and len(rows_of(dls.valid))
@@ -189,6 +186,8 @@ def test_the_cache_follows_the_file_the_tokenizer_and_the_options(tmp_path):
 def test_a_tokenizer_that_was_left_truncating_still_gives_whole_passages():
     tokenizer()("The mill", truncation=True, padding="max_length", max_length=4)
     assert marked(rows_of(loader(asking(STORY, "wheel")))) == [" wheel"]
+    backend = tokenizer().backend_tokenizer
+    assert (backend.truncation["max_length"], backend.padding["length"], backend.encode_special_tokens) == (4, 4, False)
 
 
 def test_half_a_surrogate_pair_is_no_obstacle():
@@ -215,6 +214,7 @@ def test_a_datablock_trains_a_tokenizer_for_each_source_and_leaves_earlier_loade
 def test_what_cannot_work_is_refused():
     for options, message in [
         ({"stride": 60}, "lower stride"),
+        ({"stride": 128, "max_length": 128}, "lower stride"),
         ({"history": -1}, "history"),
         ({"max_question_length": 50}, "50"),
     ]:
@@ -226,3 +226,21 @@ def test_what_cannot_work_is_refused():
         )
     with pytest.raises(TypeError, match="must give a QAItem"):
         bunch(coqa(), item_tfms=lambda item: np.zeros(2)).one_batch()
+
+
+@pytest.mark.parametrize(("max_length", "stride"), [(32, 10), (128, 42), (133, 44), (192, 128), (384, 128)])
+def test_the_default_stride_gives_way_only_where_it_cannot_fit(max_length, stride):
+    item = asking(STORY * 30, "1784")
+    dls = QADataBunch.from_source([item], tokenizer=tokenizer(), max_length=max_length, valid_pct=0)
+    assert dls.stride == stride and rows_of(dls.test_dl([item])) == own_rows(tokenizer(), item, max_length, stride)
+
+
+def test_a_default_stride_that_only_just_fits_is_kept_with_a_warning():
+    with pytest.warns(UserWarning, match="pass a lower stride"):
+        assert QADataBunch.from_source(coqa(), tokenizer=tokenizer(), max_length=134, valid_pct=0).stride == 128
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_name_of_a_special_token_is_only_text(family):
+    ((ids, *_),) = rows_of(loader(asking("The <s>mill</s> <pad> dates from 1784.", "1784", "When <s>?"), family))
+    assert [each for each in ids if each < 3] == ([0, 2, 2] if family == "wordpiece" else [0, 2, 2, 2])

@@ -1,19 +1,20 @@
-import numpy as np
 import torch
+from fastai.data.core import Datasets
 
 from contract.case import Case
-from fastbunch.text import MaskedTextBlock, MaskedTextDataBunch, TextItem, TextItemList, mlm_learner, read_text
+from fastbunch.text import (
+    MaskedTextBlock,
+    MaskedTextDataBunch,
+    TextItem,
+    TextItemList,
+    ToTextItem,
+    mlm_learner,
+    read_text,
+)
 from fastbunch.text.learner import SelectedOnlyCallback
+from fastbunch.text.loader import MaskedTextLoader
 from helpers import npy, one_to_a_folder
 from text.making import document, tiny
-
-
-def draw(key, position):
-    """The 32 bits that decide whether a token is selected."""
-    bits = (key + position * 0x9E3779B1) % 2**32
-    bits = ((bits ^ bits >> 16) * 0x21F0AAAD + (key >> 32)) % 2**32
-    bits = (bits ^ bits >> 15) * 0x735A2D97 % 2**32
-    return bits ^ bits >> 15
 
 
 class TextCase(Case):
@@ -51,12 +52,13 @@ class TextCase(Case):
         return TextItem(" ".join(item.text.split()[:0:-1]), source=item.source)
 
     def expected_targets(self, dls, items):
-        salt, targets = int(np.random.SeedSequence(dls.seed).generate_state(1, np.uint64)[0]), []
+        """Each document's own tokens, where it is masked when it is alone. test_loader pins those places."""
+        options, targets = {"tokenizer": dls.tokenizer, "seed": dls.seed, "masking_prob": 0.3, "block_size": 999}, []
         for item in items:
-            key = int(read_text([item]).column("keys")[0][0]) ^ salt
-            ids = dls.tokenizer.encode(item.text, add_special_tokens=False)
-            targets += [each for place, each in enumerate(ids) if draw(key, place) < 0.3 * 2**32]
-        return torch.tensor(targets)
+            alone = MaskedTextLoader(Datasets([item], [[ToTextItem()]], split_idx=1), **options)
+            ids = torch.tensor(dls.tokenizer.encode(item.text))
+            targets.append(ids[alone.one_batch()[-1][0, : len(ids)] != -100])
+        return torch.cat(targets)
 
     def use(self, learn):
         return learn.fill("the <mask> sat on a <mask>.")

@@ -55,7 +55,7 @@ def tiny(**fields):
 
 def unmasked(batch):
     """Each row as it was before masking, without its padding."""
-    ids, attention, labels = batch
+    ids, attention, *_, labels = batch
     return [
         row[seen == 1].tolist() for row, seen in zip(torch.where(labels == -100, ids, labels), attention, strict=True)
     ]

@@ -102,9 +102,8 @@ def test_the_loss_is_finite_when_nothing_is_selected():
         def after_loss(self):
             self.kept.append(((self.yb[0] != -100).sum().item(), self.loss.item()))
 
-    learn = mlm_learner(
-        loaders(["the cat"] * 12, packed=False, bs=1, splitter=lambda _: (range(11), [11])), tiny(), cbs=Scored()
-    )
+    dls = loaders(["the cat"] * 12, packed=False, bs=1, masking_prob=0, splitter=lambda _: (range(11), [11]))
+    learn = mlm_learner(dls, tiny(), cbs=Scored())
     learn.fit(1)
     assert (0, 0.0) in Scored.kept and all(each.isfinite().all() for each in learn.model.parameters())
 
@@ -124,6 +123,8 @@ def test_a_saved_model_loads_in_transformers(learn, tmp_path):
     learn.fit(1)
     folder = learn.save_pretrained(tmp_path / "new" / "encoder")
     tokenizer, network = AutoTokenizer.from_pretrained(folder), AutoModelForMaskedLM.from_pretrained(folder)
+    assert tokenizer.model_max_length == 64 < learn.dls.tokenizer.model_max_length
+    assert network(**tokenizer("the cat " * 99, truncation=True, return_tensors="pt")).logits.shape[1] == 64
     assert tokenizer("the cat", "a <mask>").input_ids == learn.dls.tokenizer("the cat", "a <mask>").input_ids
     assert same_weights(AutoModel.from_pretrained(folder, add_pooling_layer=False), learn.model.encoder)
     chances = network(**tokenizer("the <mask>", return_tensors="pt")).logits[0, -2].softmax(-1)[5:]
@@ -170,6 +171,7 @@ def test_the_command_line_goes_on_from_its_own_encoder(tmp_path, monkeypatch, ca
     (tmp_path / "a.csv").write_text("id,line\n" + "".join(f"1,{text}\n" for text in documents(30)))
     (tmp_path / "masked.txt").write_text("the <mask> sat\na <mask> and a <mask>")
     train = "train text a.csv --column line --epochs 1 --width 16 --depth 1 --whole-word --no-packed".split()
+    train += ["--isolate", "--span-length", "2"]
     assert main(train) == main([*train, "--model", "runs/text/encoder", "--out", "again"]) == 0
     capsys.readouterr()
     assert main(["predict", "again/model.pkl", "masked.txt", "--top-k", "2"]) == 0

@@ -7,12 +7,13 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from fastbunch import DataError
+from fastbunch import DataError, mix
+from fastbunch.cli import main
 from fastbunch.language import tokenizers, tokens
 from fastbunch.language.tokenizers import load_tokenizer, tokenizer_key, train_tokenizer
-from fastbunch.text import MaskedTextBlock, TextItem, read_text
+from fastbunch.text import MaskedTextBlock, TextItem, mask_tokens, read_text
 from helpers import same_batches
 from text.making import documents, loaders, unmasked
 
@@ -163,3 +164,57 @@ def test_show_batch_marks_what_is_selected(shares, shown):
     assert [text for text, colour in target.parts if colour] == ["the", "cat"]
     dls.show_batch(max_n=1)
     assert len(plt.gca().patches) == 3
+
+
+@pytest.mark.parametrize(
+    ("seed", "places"),
+    [
+        (0, [3, 4, 9, 12, 15, 17, 21, 32, 34, 35, 36, 37, 38]),
+        (1, [2, 7, 14, 18, 20, 21, 22, 23, 24, 28, 30, 31, 37, 38, 39]),
+    ],
+)
+def test_validation_masks_are_those_of_the_first_release(seed, places):
+    backend = Tokenizer(models.WordLevel({"<unk>": 0, "<pad>": 1, "<mask>": 2, "a": 3}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    options = {"tokenizer": backend, "seed": seed, "masking_prob": 0.3, "block_size": 64}
+    labels = loaders(["a", "a " * 40], splitter=lambda _: ([0], [1]), **options).valid.one_batch()[-1]
+    assert (labels[0] != -100).nonzero().flatten().tolist() == places
+    assert (mask_tokens([3] * 40, backend, seed=7)[1] != -100).nonzero().flatten().tolist() == [4, 7, 10, 18, 20, 39]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"whole_word": True}, {"span_length": 3}, {"isolate": True, "packed": True}, {"masking_prob": 1e-12}],
+    ids=str,
+)
+def test_every_training_batch_has_a_label_and_validation_is_left_alone(bpe, options):
+    options = {"packed": False, "bs": 1, "block_size": 6, "masking_prob": 0.05, "valid_pct": 0.5, **options}
+    dls = loaders([f"a {letter}" for letter in "abcdefghijklmnopqrstuvwxyz"], tokenizer=bpe, **options)
+    training, validation = ([(batch[-1] != -100).sum().item() for batch in loader] for loader in dls.loaders)
+    assert min(training) == 1 and sum(training) < 2 * len(training) and min(validation) == 0
+
+
+def test_spans_do_not_depend_on_where_rows_cut_a_document():
+    options = {"span_length": 6, "masking_prob": 0.3}
+    first, *others = (
+        torch.cat([labels[labels != -100] for *_, labels in loaders(**options, **more).valid])
+        for more in ({}, {"block_size": 5}, {"packed": False, "block_size": 9})
+    )
+    assert len(first) > 20 and all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(("packed", "share"), [(True, 0.5), (False, 0.9)])
+def test_a_mixture_shares_out_tokens_where_rows_are_packed(bpe, packed, share):
+    lists = [read_text([letter * length] * 300) for letter, length in [("q", 27), ("z", 3)]]
+    rows = rows_of(loaders(mix(lists), tokenizer=bpe, packed=packed, valid_pct=0, bs=16).train)
+    counts = Counter(bpe.decode([token for row in rows for token in row]))
+    assert counts["q"] / (counts["q"] + counts["z"]) == pytest.approx(share, abs=0.02)
+
+
+def test_a_prepared_set_brings_its_tokens(bpe, tmp_path, monkeypatch):
+    bpe.save_pretrained(folder := tmp_path / "tokenizer")
+    (path := tmp_path / "a.txt").write_text("\n\n".join(documents(40)))
+    assert main(["prepare", "text", str(path), "--out", str(tmp_path / "set"), "--tokenizer", str(folder)]) == 0
+    expected = list(loaders(tokenizer=folder).train)
+    monkeypatch.delattr(tokens, "encode_texts")
+    assert same_batches(loaders(tmp_path / "set", tokenizer=folder).train, expected)

@@ -84,7 +84,14 @@ def test_bad_input_is_explained(bpe):
     for ids, reason in [([1.5], "must be integers"), ([5, -100], "id -100"), ([len(bpe)], f"id {len(bpe)}")]:
         with pytest.raises(DataError, match=reason):
             mask_tokens(ids, bpe)
-    for options in [{"masking_prob": 15}, {"mask_share": 0.95}, {"random_share": float("nan")}, {"seed": -1}]:
+    for options in [
+        {"masking_prob": 15},
+        {"mask_share": 0.95},
+        {"random_share": float("nan")},
+        {"seed": -1},
+        {"span_length": 1},
+        {"span_length": 2, "masking_prob": 0.9},
+    ]:
         with pytest.raises(ValueError, match=next(iter(options))):
             mask_tokens([9], bpe, **options)
 
@@ -125,3 +132,30 @@ def test_robertas_ids(published):
     assert np.flatnonzero(~vocabulary.is_ordinary).tolist() == [0, 1, 2, 3, 50264] and vocabulary.pad_id == 1
     masked, labels = mask_tokens(torch.full((7040, 512), 9, dtype=torch.int32), tokenizer, seed=0)
     assert ((masked != 9) & (masked != 50264)).sum() > len(tokenizer)
+
+
+@pytest.mark.parametrize(("chance", "length"), [(0.15, 3.8), (0.4, 1.2), (0.5, 20)])
+def test_spans_have_their_share_their_mean_length_and_one_fate(bpe, chance, length):
+    options = {"masking_prob": chance, "span_length": length, "seed": 0}
+    masked, labels = (part.flatten() for part in mask_tokens(torch.full((60, 4096), 9), bpe, **options))
+    selected, is_mask = labels != -100, masked == bpe.mask_token_id
+    assert selected.float().mean() == pytest.approx(chance, rel=0.04)
+    assert selected.sum() / (selected[1:] & ~selected[:-1]).sum() == pytest.approx(length, rel=0.04)
+    assert is_mask[selected].float().mean() == pytest.approx(0.8, abs=0.03)
+    assert (selected[1:] & selected[:-1] & (is_mask[1:] != is_mask[:-1])).sum() <= 59  # Only where rows meet
+
+
+def test_spans_of_whole_words_count_words(bpe):
+    ids = torch.tensor(bpe.encode("犬" * 2000, add_special_tokens=False)).repeat(20, 1)
+    selected = (mask_tokens(ids, bpe, whole_word=True, span_length=3, seed=0)[1] != -100).view(20, 2000, 3)
+    words = selected.any(2).flatten()
+    assert torch.equal(selected.any(2), selected.all(2)) and words.float().mean() == pytest.approx(0.15, abs=0.02)
+    assert words.sum() / (words[1:] & ~words[:-1]).sum() == pytest.approx(3, rel=0.08)
+
+
+@pytest.mark.parametrize("text", ["किसान खेत में काम करता है", "তিনি বাংলায় কথা বলেন", "அவள் தமிழ் பேசுகிறாள்", "كَتَبَ الوَلَدُ"])
+@pytest.mark.parametrize("vocab_size", [265, 285, 500])
+def test_a_trained_tokenizer_keeps_marks_in_their_words(text, vocab_size):
+    tokenizer = train_tokenizer([text] * 2, vocab_size=vocab_size)
+    assert words_of(tokenizer, text) == text.split()
+    assert vocab_size < 500 or len(tokenizer.tokenize(text)) == len(text.split())

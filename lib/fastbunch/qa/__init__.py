@@ -4,17 +4,20 @@
 
 # %% auto #0
 __all__ = ['Answer', 'AnswerExactMatch', 'AnswerF1', 'QABlock', 'QADataBunch', 'QAItem', 'QAItemList', 'QALoss', 'QAModel',
-           'ToQAItem', 'demo_items', 'original_layout', 'qa_learner', 'read_qa', 'score_answers', 'write_predictions']
+           'ToQAItem', 'demo_items', 'hf_trainer', 'original_layout', 'qa_learner', 'read_qa', 'score_answers',
+           'write_predictions']
 
 # %% ../../../nbs/api/qa/00_package.ipynb #e93c9010
+from ..language.trainer import hf_trainer
 from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss
 from .answers.scoring import score_answers, write_predictions
 from .block import QABlock, QADataBunch
 from .demo import demo_items
 from .item import Answer, QAItem
 from .learner import qa_learner
+from .lists import QAItemList
 from .model import QAModel
-from .readers import QAItemList, read_qa
+from .readers import read_qa
 from .transforms import ToQAItem, original_layout
 
 # %% ../../../nbs/api/qa/00_package.ipynb #d08c9e40
@@ -30,6 +33,7 @@ _all_ = [
     "QAModel",
     "ToQAItem",
     "demo_items",
+    "hf_trainer",
     "original_layout",
     "qa_learner",
     "read_qa",

@@ -5,40 +5,24 @@
 # %% auto #0
 __all__ = ['QABlock', 'QADataBunch']
 
-# %% ../../../nbs/api/qa/08_block.ipynb #13a9c6f2
-from fastai.data.block import TransformBlock
+# %% ../../../nbs/api/qa/08_block.ipynb #52f634b2
+from typing import Any
 
+from ..core.data.loading.block import Block
 from ..core.data.loading.databunch import DataBunch
 from .loader import QALoader
 from .readers import read_qa
-from .transforms import ToQAItem
+from .transforms import plain_encoder
+from .windows.options import Windowing
 
-# %% ../../../nbs/api/qa/08_block.ipynb #602d9b12
-class QABlock(TransformBlock):
+# %% ../../../nbs/api/qa/08_block.ipynb #072c16dd
+class QABlock(Windowing, Block):
     "Questions for a `DataBlock`. It makes its own targets, so it is the only block."
 
-    def __init__(
-        self,
-        *,
-        tokenizer: object = None,  # A fast tokenizer, a hub name or a folder; trained on the training split if left out
-        max_length: int = 384,  # The most tokens in a row
-        stride: int = 128,  # The passage tokens that neighbouring windows share
-        history: int = 2,  # The most earlier turns of a dialogue to put before the question
-        max_question_length: int | None = None,  # In tokens, history included; if left out, only what cannot fit is cut
-        narrow: bool = True,  # Train on the part of CoQA's evidence that best matches the answer
-        vocab_size: int = 8192,  # The most tokens of a tokenizer that is trained
-    ) -> None:
-        super().__init__(
-            type_tfms=ToQAItem(tokenizer, vocab_size=vocab_size),
-            dl_type=QALoader,
-            dls_kwargs={
-                "max_length": max_length,
-                "stride": stride,
-                "history": history,
-                "max_question_length": max_question_length,
-                "narrow": narrow,
-            },
-        )
+    loader_type = QALoader
+
+    def declare(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {"type_tfms": plain_encoder(self.tokenizer)}
 
 # %% ../../../nbs/api/qa/08_block.ipynb #3b343d87
 class QADataBunch(DataBunch):

@@ -10,7 +10,8 @@ import random
 from collections.abc import Iterator
 
 from .item import Answer, QAItem
-from .readers import QAItemList, read_qa
+from .lists import QAItemList
+from .readers import read_qa
 
 # %% ../../../nbs/api/qa/05_demo.ipynb #d72d4546
 _NAMES = "Ada Bram Cleo Dov Edda Finn Gita Hugo Ines Joss Kira Lev Mina Nils Orla Pia".split()

@@ -23,13 +23,16 @@ from ..core.io.files import FilePath
 from ..core.io.options import check_count
 from ..core.train.callbacks import pad_to_widest
 from ..core.train.learner import BunchLearner
+from ..core.train.orders import Order
 from ..language.tokenizers import load_tokenizer
+from ..language.trainer import tokenizer_for
 from .answers.decoding import Reading
 from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss, threshold_for
 from .item import KINDS, NO, YES, Answer, QAItem
+from .lists import kinds_of
 from .loader import QALoader
 from .model import RULED_OUT, QAModel, without_padding
-from .readers import kinds_of, read_qa
+from .readers import read_qa
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #6f29dbd4
 def _logits(output: Any, attention: Tensor) -> tuple[Tensor, ...]:
@@ -39,7 +42,7 @@ def _logits(output: Any, attention: Tensor) -> tuple[Tensor, ...]:
 
 
 class _NoAnswersInPadding(Callback):
-    order = -2  # Before `PadPredsCallback`, which would fill with 0
+    order = Order.OWN_PADDING
 
     def after_pred(self) -> None:
         self.learn.pred = _logits(self.pred, self.xb[1])
@@ -119,7 +122,7 @@ class QALearner(BunchLearner):
         logits = self.get_preds(dl=loader, act=tuple, reorder=False)[0]
         windows = loader.latest_windows()[0]
         reading = Reading(windows, max_answer_tokens=self.max_answer_tokens)
-        reading.add(loader.position[0].order, logits)
+        reading.add(loader.position[0].batches.order, logits)
         ((answer,),) = reading.answers(threshold_for(windows.items, self.null_threshold))
         decoded = torch.tensor([answer.start, answer.end, KINDS.index(answer.kind)])
         return (windows.items[0],) * with_input + (answer, decoded, torch.stack(logits[:2], 1).float().softmax(-1))
@@ -133,7 +136,9 @@ class QALearner(BunchLearner):
             raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
         folder = Path(folder).expanduser()
         self.model.save_pretrained(folder)
-        self.dls.tokenizer.save_pretrained(folder)
+        tokenizer_for(
+            getattr(self.model, "network", self.model), self.dls.tokenizer, self.dls.max_length
+        ).save_pretrained(folder)
         return folder
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #efbe11b6
@@ -157,7 +162,7 @@ def _check_fit(model: QAModel, loader: QALoader) -> None:
 
 def has_verdicts(loader: QALoader) -> bool:
     "Whether any of the questions is answered yes or no."
-    return bool(np.isin(kinds_of(loader._items()), [YES, NO]).any())
+    return bool(np.isin(kinds_of(loader._whole_split()), [YES, NO]).any())
 
 
 def _encoder_and_heads(model: QAModel) -> list[list[nn.Parameter]]:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['RULED_OUT', 'without_padding', 'QAModel']
 
-# %% ../../../nbs/api/qa/09_model.ipynb #18b3436c
-import inspect
+# %% ../../../nbs/api/qa/09_model.ipynb #eea20547
 import os
 from contextlib import ExitStack
 from copy import deepcopy
@@ -19,37 +18,20 @@ from torch import Tensor, nn
 
 from ..core.io.files import FilePath
 from ..core.io.options import check_count
-from ..layers.hub import first_line, quiet_transformers
+from ..layers.hub import load_pretrained, quiet_transformers
 from .item import KINDS
+from .transforms import takes_segments
 
-# %% ../../../nbs/api/qa/09_model.ipynb #af7bf22b
-def _refuse_missing(model: str, keys: list[str]) -> None:
-    if lacking := sorted(key for key in keys if "pooler" not in key):
-        raise ValueError(f"{model} has no weights for {lacking[0]}, so its encoder would be partly random")
-
-
-def _from_name(name: str) -> Any:
-    from transformers import AutoModelForQuestionAnswering
-
-    try:
-        if not os.path.exists(name) and (os.path.isabs(name) or name.startswith(".")):
-            raise FileNotFoundError("no such folder")
-        with quiet_transformers():
-            network, loading = AutoModelForQuestionAnswering.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-    except Exception as error:
-        raise ValueError(f"Cannot load the model {name!r}: {first_line(error)}") from error
-    prefix = f"{network.base_model_prefix}."
-    _refuse_missing(f"The model {name!r}", [key for key in loading["missing_keys"] if key.startswith(prefix)])
-    return network
+# %% ../../../nbs/api/qa/09_model.ipynb #ed467e85
+def _may_be_new(network: Any, name: str) -> bool:
+    return "pooler" in name or not name.startswith(f"{network.base_model_prefix}.")
 
 
 def _network(model: Any) -> Any:
     from transformers import AutoModelForQuestionAnswering, PretrainedConfig, PreTrainedModel
 
     if isinstance(model, str | os.PathLike):
-        return _from_name(os.path.expanduser(model))
+        return load_pretrained("AutoModelForQuestionAnswering", model, _may_be_new)[0]
     if isinstance(model, PretrainedConfig):
         return AutoModelForQuestionAnswering.from_config(model)
     if not isinstance(model, PreTrainedModel):
@@ -60,8 +42,32 @@ def _network(model: Any) -> Any:
         return model
     network = AutoModelForQuestionAnswering.from_config(deepcopy(model.config))
     missing = network.base_model.load_state_dict(model.base_model.state_dict(), strict=False).missing_keys
-    _refuse_missing(f"A {type(model).__name__}", missing)
+    if lacking := [name for name in missing if "pooler" not in name]:
+        raise ValueError(
+            f"A {type(model).__name__} has no weights for {lacking[0]}, so its encoder would be partly random"
+        )
     return network
+
+# %% ../../../nbs/api/qa/09_model.ipynb #168d623b
+def _small_bert(vocab_size: int, max_length: int, width: int, depth: int) -> Any:
+    from transformers import BertConfig
+
+    check_count("depth", depth)
+    check_count("width", width, 16)
+    if width % 16:
+        raise ValueError(f"width must be a multiple of 16, not {width}")
+    return BertConfig(
+        vocab_size=vocab_size,
+        hidden_size=width,
+        num_hidden_layers=depth,
+        num_attention_heads=width // (16 if width < 256 or width % 64 else 64),
+        intermediate_size=2 * width,
+        max_position_embeddings=max_length,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        initializer_range=0.5 * width**-0.5,
+        pad_token_id=None,
+    )
 
 # %% ../../../nbs/api/qa/09_model.ipynb #d0f690c0
 RULED_OUT = -1e4  # A logit that softmax turns to 0, and that half precision can hold
@@ -80,7 +86,7 @@ def _span_head(network: nn.Module) -> nn.Linear:
         raise ValueError(f"A {type(network).__name__} cannot answer yes or no; pass QAModel(model, kinds=False)")
     return heads[-1]
 
-
+# %% ../../../nbs/api/qa/09_model.ipynb #e6f4c527
 class QAModel(nn.Module):
     "From `(ids, attention, segments)` to start and end logits and, with `kinds`, those of span, yes, no and unknown."
 
@@ -92,9 +98,7 @@ class QAModel(nn.Module):
     ) -> None:
         super().__init__()
         self.network = _network(model)
-        config = self.network.config
-        takes_segments = "token_type_ids" in inspect.signature(self.network.forward).parameters
-        self.uses_segments = takes_segments and getattr(config, "type_vocab_size", 2) > 1
+        self.uses_segments = takes_segments(self.network)
         saved = Path(model, _KINDS_FILE).expanduser() if isinstance(model, str | os.PathLike) else None
         weights = load_file(saved) if saved and saved.is_file() else None
         self.kind_head = nn.Linear(_span_head(self.network).in_features, len(KINDS)) if kinds or weights else None
@@ -112,25 +116,7 @@ class QAModel(nn.Module):
         kinds: bool = False,  # Add a head for yes, no and unanswerable
     ) -> Self:
         "A small BERT with random weights."
-        from transformers import BertConfig
-
-        check_count("depth", depth)
-        check_count("width", width, 16)
-        if width % 16:
-            raise ValueError(f"width must be a multiple of 16, not {width}")
-        config = BertConfig(
-            vocab_size=vocab_size,
-            hidden_size=width,
-            num_hidden_layers=depth,
-            num_attention_heads=width // (16 if width < 256 or width % 64 else 64),
-            intermediate_size=2 * width,
-            max_position_embeddings=max_length,
-            hidden_dropout_prob=0.0,
-            attention_probs_dropout_prob=0.0,
-            initializer_range=0.5 * width**-0.5,
-            pad_token_id=None,
-        )
-        return cls(config, kinds=kinds)
+        return cls(_small_bert(vocab_size, max_length, width, depth), kinds=kinds)
 
     @property
     def max_length(self) -> int | None:
@@ -140,6 +126,11 @@ class QAModel(nn.Module):
         if isinstance(table, nn.Embedding):  # RoBERTa counts positions from just after its padding id
             return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
         return config.max_position_embeddings if config.model_type in ("bart", "gpt2") else None
+
+    @property
+    def uses_every_parameter(self) -> bool:
+        "Whether every step is known to give every parameter a gradient, so that ranks need not look for unused ones."
+        return self.network.config.model_type in (*_TAKE_READY_MASKS, "albert", "deberta-v2")
 
     def forward(self, ids: Tensor, attention: Tensor, segments: Tensor) -> tuple[Tensor, ...]:
         config, mask = self.network.config, attention

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['MaskTokens', 'MaskedLM', 'MaskedLMConfig', 'MaskedTextBlock', 'MaskedTextDataBunch', 'TextItem', 'TextItemList',
-           'ToTextItem', 'TokenizeText', 'demo_items', 'mask_tokens', 'mlm_learner', 'read_text']
+           'ToTextItem', 'TokenizeText', 'demo_items', 'hf_trainer', 'mask_tokens', 'mlm_learner', 'read_text']
 
 # %% ../../../nbs/api/text/00_package.ipynb #131bf0dc
 from ..language.item import TextItem
 from ..language.readers import TextItemList, demo_items, read_text
+from ..language.trainer import hf_trainer
 from ..language.transforms import ToTextItem
 from .block import MaskedTextBlock, MaskedTextDataBunch
 from .config import MaskedLMConfig
@@ -29,6 +30,7 @@ _all_ = [
     "ToTextItem",
     "TokenizeText",
     "demo_items",
+    "hf_trainer",
     "mask_tokens",
     "mlm_learner",
     "read_text",

@@ -16,19 +16,20 @@ import torch
 from fastai.data.core import Datasets
 
 from ..core.data.kernels import item_keys
-from ..core.data.loading.loader import PlannedDL
 from ..core.data.loading.runtime import Batch
 from ..core.data.plans import IGNORE, Epoch, Plan, Rows
 from ..core.io.report import DataError
 from ..language.item import TextItem
 from ..language.readers import TextItemList, pack_text
 from ..language.tokens import fit_tokenizer, token_column
+from ..language.trainer import KeywordDL, Network
 from ..language.transforms import ToTextItem, as_text_item
 from ..language.vocabulary import Vocabulary, vocabulary_of
 from ..language.windows import WindowPlan, deal, own_windows, packed_windows
+from .isolation import Pieces, best_fit, isolating
 from .masking import Rule
 from .options import MaskedTextOptions
-from .rows import Documents, Frame, gather
+from .rows import Documents, Frame, gather, gather_pieces, positions_in
 
 # %% ../../../nbs/api/text/06_loader.ipynb #4c16fe7c
 _MASKED, _REPLACED, _KEPT = "#ffe08a", "#f7b6b0", "#b9e3b5"
@@ -46,15 +47,14 @@ def _marked(vocabulary: Vocabulary, ids: np.ndarray, colours: np.ndarray) -> Tex
     merged = [("".join(text for text, _ in run), colour or None) for colour, run in runs]
     return TextItem("".join(text for text, _ in merged), parts=merged)
 
-# %% ../../../nbs/api/text/06_loader.ipynb #8aeab004
-class MaskedTextLoader(PlannedDL, MaskedTextOptions):
-    "Batches of `(ids, attention, labels)`."
-
+# %% ../../../nbs/api/text/06_loader.ipynb #9f50901b
+class _TextTokens(KeywordDL, MaskedTextOptions):
     list_type, encoder_type, fitted = TextItemList, ToTextItem, ("tokenizer",)
     n_inputs, rows_are_items = 2, False
 
     def check(self) -> None:
         super().check()
+        self.n_inputs = 2 + bool(self.isolate)
         self.pad_values = () if self.tokenizer is None else (self.tokenizer.pad_token_id,)
 
     def adapt(self, dataset: Datasets) -> None:
@@ -88,20 +88,25 @@ class MaskedTextLoader(PlannedDL, MaskedTextOptions):
     def pack(self, items: Sequence[Any]) -> TextItemList:
         return pack_text(map(as_text_item, items))
 
+# %% ../../../nbs/api/text/06_loader.ipynb #b3419ae5
+class _TextRows(_TextTokens):
     def plan(self, items: TextItemList, rng: np.random.Generator) -> Plan:
-        "The layout of an epoch."
+        "The layout of an epoch. Its `tables` are the `Pieces` of isolated rows, or else whether rows are packed."
         vocabulary, (_, _, lengths, are_rows) = vocabulary_of(self.tokenizer), self._tokens(items)
         room = self.block_size - (0 if are_rows else len(vocabulary.prefix) + len(vocabulary.suffix))
         packed = self.packed and not (are_rows or self.is_test)
         order = self.item_order(len(items), rng) if packed and self.training else np.arange(len(items))
+        if packed and self.isolate:
+            pieces = best_fit(lengths[order], self.block_size, self.block_size - room)
+            windows = pieces.slots[pieces.bounds[:-1]], pieces.offsets[pieces.bounds[:-1]]
+            return WindowPlan(order, windows, deal(self, len(windows[0]), rng), pieces)
         if packed:
             windows = packed_windows(lengths[order], room, int(vocabulary.separator >= 0))
         else:
             windows = own_windows(lengths.clip(max=room) if are_rows else lengths, room)
         are_full = packed or (are_rows and lengths.min(initial=room) >= room)
         sizes = None if are_full else (lengths[windows[0]] - windows[1]).clip(max=room)
-        batches = deal(self, len(windows[0]), rng, sizes)
-        return WindowPlan(order, windows, batches, packed)
+        return WindowPlan(order, windows, deal(self, len(windows[0]), rng, sizes), packed)
 
     def prepare(self, items: TextItemList, plan: Plan, rng: np.random.Generator) -> tuple[Documents, Frame, Rule]:
         "Find each document, and give it the key that decides its masks."
@@ -109,14 +114,15 @@ class MaskedTextLoader(PlannedDL, MaskedTextOptions):
         ids, starts, lengths, are_rows = self._tokens(ordered)
         keys = item_keys(ordered, self.seed, rng if self.training else None)
         around = (vocabulary.prefix[:0],) * 2 if are_rows else (vocabulary.prefix, vocabulary.suffix)
-        packed = isinstance(plan, WindowPlan) and plan.tables
+        packed = isinstance(plan, WindowPlan) and bool(plan.tables)
         ring = isinstance(plan, WindowPlan) and packed and self.training and len(plan.slots) > 1
         frame = Frame(around[0], around[1], vocabulary.separator, vocabulary.pad_id, packed, ring, are_rows)
         return Documents(ids, starts, lengths, keys), frame, self._rule()
 
-    def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
-        "New arrays for one batch."
-        (documents, frame, rule), width = epoch.tables, self.block_size
+    def _gather(self, epoch: Epoch, rows: Rows, rule: Rule) -> tuple[np.ndarray, ...]:
+        (documents, frame, _), width = epoch.tables, self.block_size
+        if isinstance(pieces := getattr(epoch.plan, "tables", None), Pieces):
+            return gather_pieces(documents, pieces, rows.numbers, width, frame, rule)
         if not frame.packed:
             longest = (documents.lengths[rows.slots] - rows.offsets).max()
             width = min(width, max(1, int(longest) + len(frame.prefix) + len(frame.suffix)))
@@ -124,7 +130,30 @@ class MaskedTextLoader(PlannedDL, MaskedTextOptions):
         if bad >= 0:
             item = epoch.items[epoch.plan.order[bad]]
             raise DataError(f"{item}: holds an id that is not among the tokenizer's {len(rule.is_ordinary):,}")
+        if self.isolate:
+            return ids, attention, positions_in(ids, attention, frame.separator if frame.own_padding else -1), labels
         return ids, attention, labels
+
+    def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
+        "New arrays for one batch. In training it has a label, if it has any token that could be selected."
+        batch = self._gather(epoch, rows, rule := epoch.tables[2])
+        while self.training and self.masking_prob and min(rule[:2]) < 2**32:
+            if batch[-1][0].max() >= 0 or batch[-1].max() >= 0:  # The first row nearly always settles it
+                break
+            batch = self._gather(epoch, rows, rule := rule.doubled())
+        return batch
+
+# %% ../../../nbs/api/text/06_loader.ipynb #cee50919
+class MaskedTextLoader(_TextRows):
+    "Batches of `(ids, attention, labels)` or, with `isolate`, of `(ids, attention, positions, labels)`."
+
+    @property
+    def row_length(self) -> int:
+        return self.block_size
+
+    def keywords(self, batch: Batch, network: Network) -> dict[str, Any]:
+        named = {"input_ids": batch[0], "attention_mask": batch[1], "labels": batch[-1]}
+        return named | isolating(network, batch[2]) if self.isolate else named
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[TextItem, ...]:
         "The row as the model sees it; then with the targets, or the predictions for its masks, filled in."

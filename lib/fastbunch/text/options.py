@@ -23,14 +23,18 @@ class MaskedTextOptions(Options):
     vocab_size: int = 8192  # The most tokens of a tokenizer that is trained
     block_size: int = 128  # The most tokens in a row, special ones included
     packed: bool = True  # Join documents into full rows; False gives each its own, in batches of similar length
+    isolate: bool = False  # A packed document attends only to itself, and is cut only if it is longer than a row
     masking_prob: float = 0.15  # The chance that a token, or a word, is selected
     mask_share: float = 0.8  # The share of selected tokens that become the mask
     random_share: float = 0.1  # The share that become a random token; the rest stay
     whole_word: bool = False  # Select all the tokens of a word, or none
+    span_length: float | None = None  # Select runs of tokens, or of words, that are this long on average
 
     def check(self) -> None:
         check_count("block_size", self.block_size)
-        check_chances(self.masking_prob, self.mask_share, self.random_share)
+        check_chances(self.masking_prob, self.mask_share, self.random_share, self.span_length)
+        if self.isolate and self.block_size > 2**15:
+            raise ValueError(f"With isolate=True, block_size can be at most {2**15:,}, not {self.block_size:,}")
         if self.tokenizer is None:
             return
         self.tokenizer = load_tokenizer(self.tokenizer)
@@ -42,4 +46,6 @@ class MaskedTextOptions(Options):
 
     def _rule(self) -> Rule:
         vocabulary = vocabulary_of(self.tokenizer)
-        return masking_rule(vocabulary, self.masking_prob, self.mask_share, self.random_share, self.whole_word)
+        return masking_rule(
+            vocabulary, self.masking_prob, self.mask_share, self.random_share, self.whole_word, self.span_length
+        )

@@ -67,11 +67,13 @@ class MaskTokens(Transform):
         mask_share: float = 0.8,  # Of those, the share that is masked
         random_share: float = 0.1,  # And the share that becomes a random token
         whole_word: bool = False,  # Select words instead of tokens
+        span_length: float | None = None,  # Select runs of this mean length
     ) -> None:
         super().__init__()
-        check_chances(masking_prob, mask_share, random_share)
+        check_chances(masking_prob, mask_share, random_share, span_length)
         self.tokenizer, self.whole_word = load_tokenizer(tokenizer), whole_word
         self.chances: dict[str, Any] = dict(masking_prob=masking_prob, mask_share=mask_share, random_share=random_share)
+        self.chances["span_length"] = span_length
 
     def __call__(self, ids: torch.Tensor, split_idx: int | None = None) -> torch.Tensor:
         "In validation the masks depend only on `ids`. Elsewhere they come from torch's global generator."

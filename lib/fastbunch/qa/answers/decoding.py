@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.data.loading.runtime import send
 from ...core.io.options import check_count
 from ..item import KINDS, NO, YES, Answer
 from ..spans import with_marks
@@ -22,7 +23,7 @@ from ..windows.rows import Windows
 
 # %% ../../../../nbs/api/qa/answers/00_decoding.ipynb #7b44f2c7
 def best_spans(start: Tensor, end: Tensor, max_tokens: int, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    "The scores, first tokens and last tokens of each row's `k` best spans of at most `max_tokens`."
+    "The scores, first tokens and last tokens `(rows, k)` of the best spans in logits `(rows, time)`."
     band = min(max_tokens, start.shape[1])
     ends = torch.nn.functional.pad(end, (0, band - 1), value=-math.inf).unfold(1, band, 1)
     scores, places = (start[:, :, None] + ends).flatten(1).topk(min(k, start.shape[1] * band))
@@ -42,7 +43,7 @@ class Reading:
         "Take in the start, end and, if there are any, kind logits of the windows in `numbers`."
         start, end = (part.detach().float() for part in logits[:2])
         bounds = np.stack([self.windows.lead[numbers], self.windows.passage_length[numbers]])
-        lead, length = torch.from_numpy(bounds).to(start.device, non_blocking=True)[:, :, None]
+        lead, length = send(torch.from_numpy(bounds), start.device)[:, :, None]
         places = torch.arange(start.shape[1], device=start.device) - lead
         inside = [part.masked_fill((places < 0) | (places >= length), -math.inf) for part in (start, end)]
         # Some candidates will turn out blank, or to spell the same characters as a better one.
@@ -72,7 +73,7 @@ class Reading:
     def _decide(
         self, index: int, candidates: list[tuple[float, int, int, int]], null: float, threshold: float
     ) -> list[Answer]:
-        passage, spans = self.windows.items[index].passage, self.windows.tokens.columns["spans"].values
+        passage, spans = self.windows.items[index].passage, self.windows.tokens.spans
         found: dict[tuple[int, int], Answer] = {}
         verdict = None
         for cost, first, last, kind in candidates:

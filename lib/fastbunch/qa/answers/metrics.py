@@ -20,8 +20,8 @@ from ...core.data.plans import IGNORE
 from .decoding import Reading, best_spans
 from .scoring import score_one
 from ..item import NO, SPAN, UNKNOWN
+from ..lists import QAItemList
 from ..loader import QALoader
-from ..readers import QAItemList
 
 # %% ../../../../nbs/api/qa/answers/02_metrics.ipynb #e73f66e3
 class QALoss(nn.Module):
@@ -55,7 +55,7 @@ class QALoss(nn.Module):
 # %% ../../../../nbs/api/qa/answers/02_metrics.ipynb #bf14069e
 def threshold_for(items: QAItemList, null_threshold: float) -> float:
     "`null_threshold`, or infinity if all of `items` are from SQuAD 1.1."
-    return math.inf if all(item.scoring == "squad1" for item in items) else null_threshold
+    return math.inf if all(scoring == "squad1" for scoring in items._texts("scoring")) else null_threshold
 
 
 class _AnswerMetric(Metric):
@@ -82,6 +82,16 @@ class _AnswerMetric(Metric):
         pairs = zip(items, self.reading.answers(threshold_for(items, self.null_threshold)), strict=True)
         scores = [score_one(item, found[0] if found else None) for item, found in pairs if item.answers is not None]
         return 100 * fmean(score[self.column] for score in scores) if scores else None
+
+    def share(self) -> list[Any]:
+        "This rank's candidates. The windows of one question may be spread over several ranks."
+        batches = [] if self.reading is None else self.reading.batches
+        return [(numbers, tuple(part.cpu().numpy() for part in parts)) for numbers, parts in batches]
+
+    def merge(self, shares: list[Any]) -> None:
+        "Take up what `share` gave on every rank. A rank that got no window is told the figures by the first."
+        if self.reading is not None:
+            self.reading.batches = [batch for share in shares for batch in share]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "reading": None}

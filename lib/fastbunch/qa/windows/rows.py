@@ -9,28 +9,30 @@ __all__ = ['Windows', 'windows_of', 'gather']
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from ...core.data.kernels import kernel
 from ...core.data.plans import IGNORE
-from ...core.data.store import Store, offsets_of
+from ...core.data.store import offsets_of
 from ..item import NO, SPAN, UNKNOWN, YES
-from ..readers import QAItemList, kinds_of
-from .tokens import Template, Windowing, tokens_of
+from ..lists import QAItemList, kinds_of
+from .options import Template, Windowing
+from .tokens import Tokens, tokens_of
 
 # %% ../../../../nbs/api/qa/windows/03_rows.ipynb #fa82409b
 class Windows(NamedTuple):
     "The rows that `items` make, in order. Each array has an entry for each window."
 
     items: QAItemList
-    tokens: Store
+    tokens: Tokens
+    template: Template
     item: np.ndarray  # The index of its question
-    question_start: np.ndarray  # In the `question` column of `tokens`
+    question_start: np.ndarray  # In `tokens.question_ids`
     question_length: np.ndarray
-    passage_start: np.ndarray  # In the `passage` and `spans` columns
+    passage_start: np.ndarray  # In `tokens.passage_ids` and `tokens.spans`
     passage_length: np.ndarray
     lead: np.ndarray  # Where the passage starts in the row
     length: np.ndarray  # Of the row
-    targets: np.ndarray  # Start, end and kind
+    targets: np.ndarray  # (windows, 3): start, end and kind
     lost: np.ndarray  # The indices of the training questions whose answer no window can hold
 
 # %% ../../../../nbs/api/qa/windows/03_rows.ipynb #80bb15d0
@@ -44,23 +46,17 @@ def _targets(kind: np.ndarray, first: np.ndarray, last: np.ndarray, length: np.n
     targets[:, kind < 0] = IGNORE
     return targets.T
 
-# %% ../../../../nbs/api/qa/windows/03_rows.ipynb #4ba6334b
-def windows_of(items: QAItemList, layout: Windowing, training: bool = False) -> Windows:
+# %% ../../../../nbs/api/qa/windows/03_rows.ipynb #ead03ad9
+def windows_of(items: QAItemList, windowing: Windowing, training: bool = False) -> Windows:
     "The windows of `items`."
-    if not len(items):
-        none = np.empty(0, np.int64)
-        return Windows(items, Store({}, {}), none, none, none, none, none, none, none, none.reshape(0, 3), none)
-    tokens, rows, kinds = tokens_of(items._store, layout), items._rows, kinds_of(items)
-    owners, first, last = tokens.columns["label"].values[rows].T.astype(np.int64)
-    questions, passages = tokens.columns["question"].offsets, tokens.columns["passage"].offsets
-    n_question, n_passage = questions[rows + 1] - questions[rows], passages[owners + 1] - passages[owners]
+    tokens, template, kinds = tokens_of(items, windowing), windowing._template, kinds_of(items)
+    (first, last), n_question, n_passage = tokens.answer, tokens.question_length, tokens.passage_length
 
-    fits = (layout.space - n_question > layout.stride) | (n_question + n_passage <= layout.space)
-    n_question = np.where(
-        fits & (layout.max_question_length is None), n_question, n_question.clip(0, layout.question_limit)
-    )
-    room = layout.space - n_question
-    step = (room - layout.stride).clip(1)
+    space, is_free = windowing._space, windowing.max_question_length is None
+    fits = (space - n_question > windowing.stride) | (n_question + n_passage <= space)
+    n_question = np.where(fits & is_free, n_question, n_question.clip(0, windowing._question_limit))
+    room = space - n_question
+    step = (room - windowing.stride).clip(1)
     counts = 1 + (-((room - n_passage) // step)).clip(0)
     item = np.arange(len(items)).repeat(counts)
     offset = (np.arange(len(item)) - offsets_of(counts)[item]) * step[item]
@@ -74,26 +70,28 @@ def windows_of(items: QAItemList, layout: Windowing, training: bool = False) -> 
     item, offset = item[order], offset[order]
 
     length = np.minimum(room[item], n_passage[item] - offset)
-    lead = n_question[item] + layout.template.before.shape[1] + layout.template.between.shape[1]
+    lead = n_question[item] + template.before.shape[1] + template.between.shape[1]
     return Windows(
         items,
         tokens,
+        template,
         item,
-        questions[rows][item],
+        tokens.question_start[item],
         n_question[item],
-        passages[owners][item] + offset,
+        tokens.passage_start[item] + offset,
         length,
         lead,
-        lead + length + layout.template.after.shape[1],
+        lead + length + template.after.shape[1],
         _targets(np.where(lost, -1, kinds)[item], first[item] - offset, last[item] - offset, length, lead),
         np.flatnonzero(lost),
     )
 
-# %% ../../../../nbs/api/qa/windows/03_rows.ipynb #96f7cdae
-@njit(cache=True, nogil=True)
+# %% ../../../../nbs/api/qa/windows/03_rows.ipynb #ea39c7a8
+@kernel
 def _gather(
     template: Template, questions: np.ndarray, passages: np.ndarray, places: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    "Ids, attention and segments `(rows, width)`. `places` `(rows, 4)` has the start and length of both texts."
     shape = (len(places), width)
     ids, attention, segments = (
         np.full(shape, template.pad, np.int64),
@@ -115,9 +113,11 @@ def _gather(
     return ids, attention, segments
 
 
-def gather(windows: Windows, numbers: np.ndarray, template: Template) -> tuple[np.ndarray, ...]:
+def gather(windows: Windows, numbers: np.ndarray) -> tuple[np.ndarray, ...]:
     "New arrays for the windows in `numbers`: ids, attention, segments, start, end and kind."
     parts = windows.question_start, windows.question_length, windows.passage_start, windows.passage_length
     places, width = np.stack([part[numbers] for part in parts], 1), max(windows.length[numbers].max(), 1)
-    questions, passages = (windows.tokens.columns[name].values for name in ("question", "passage"))
-    return *_gather(template, questions, passages, places, width), *(each[numbers] for each in windows.targets.T)
+    questions, passages = windows.tokens.question_ids, windows.tokens.passage_ids
+    return *_gather(windows.template, questions, passages, places, width), *(
+        each[numbers] for each in windows.targets.T
+    )
