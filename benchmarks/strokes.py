@@ -21,11 +21,19 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from benchmarks.harness import compare, one_core, verdict
 from fastbunch.core.data.loading.runtime import Batch, send
 from fastbunch.core.train.commands import Run
-from fastbunch.strokes import StrokeDataBunch, StrokeItem, demo_items, read_strokes, stroke_learner
+from fastbunch.strokes import (
+    StrokeDataBunch,
+    StrokeItem,
+    demo_items,
+    demo_words,
+    read_strokes,
+    recognition_learner,
+    stroke_learner,
+)
 from fastbunch.strokes.commands import train
-from fastbunch.strokes.cursive import cursive
 from fastbunch.strokes.ink import to_offsets
-from fastbunch.strokes.window import plain_window
+from fastbunch.strokes.model.window import plain_window
+from fastbunch.strokes.readers.cursive import cursive
 
 BS, N_CHARS = 32, 77
 WORDS = "hello world quick brown jumps lazy night vixen paper after glove storm dwarf check major quiz".split()
@@ -74,7 +82,7 @@ def _batches(dls: StrokeDataBunch, device: str, rounds: int) -> list[bool]:
     sorted_dl = SortedDL(samples, res=lengths.tolist(), bs=BS, shuffle=True, create_batch=_collate, device=device)
     sampler = LengthGroupedSampler(BS, lengths=lengths.tolist())
     torch_dl = torch.utils.data.DataLoader(samples, BS, sampler=sampler, collate_fn=_collate)
-    targets = {"fastai SortedDL": 6, "PyTorch, pad_sequence, LengthGroupedSampler": 5}
+    targets = {"fastai SortedDL": 6, "PyTorch, pad_sequence, LengthGroupedSampler": 8}
     contenders = {
         "dls.train": lambda: _count(dls.train),
         "fastai SortedDL": lambda: _count(sorted_dl),
@@ -157,6 +165,32 @@ def _losses(learn: Learner, items: Iterable[StrokeItem]) -> tuple[float, float]:
         return learn.validate(dl=learn.dls.test_dl(items))[0], learn.validate(dl=learn.dls.test_dl(wrong))[0]
 
 
+def words(device: str) -> list[bool]:
+    """Trains a reader and a writer on the synthetic words, and has the first read what the second writes."""
+    items, strangers, seconds = demo_words(), demo_words(500, n_writers=50, seed=1), []
+    learners = []
+    for make, target in [(recognition_learner, "text"), (stroke_learner, "ink")]:
+        torch.manual_seed(0)
+        started = time.process_time()
+        learners.append(learn := make(StrokeDataBunch.from_source(items, bs=16, target=target, device=device)))
+        with one_core(), learn.no_bar(), learn.no_logging():
+            learn.fit_one_cycle(4)
+        seconds.append(time.process_time() - started)
+    reader, writer = learners
+    with reader.no_bar():
+        error_rate = reader.validate(dl=reader.dls.test_dl(strangers))[1]
+    texts = [item.text for item in strangers[:80]]
+    found = reader.read([writer.write(text, seed=seed) for seed, text in enumerate(texts)])
+    met = [error_rate < 0.05 and seconds[0] <= 120, writer.n_capped < 0.05 * len(texts)]
+    print(f"\nRecognition of 50 unseen hands: {error_rate:.2%} wrong after {seconds[0]:.0f} s of CPU", end="")
+    print(f"; targets 5% and 120: {verdict(met[0])}")
+    print(
+        f"After {seconds[1]:.0f} s, {writer.n_capped} of 80 written words run to the cap; target 5%: {verdict(met[1])}"
+    )
+    print(f"{sum(a == b for a, b in zip(found, texts, strict=True))} of them are read back exactly", flush=True)
+    return met
+
+
 def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     print("\n`fastbunch train strokes` on one core, not counting imports")
     warnings.filterwarnings("ignore", "load_learner")
@@ -185,4 +219,4 @@ def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     met.append(right < before - 1 and right < wrong)
     print(f"\nOmniglot letters of unseen writers, 15 epochs: loss {before:.2f} to {right:.2f}")
     print(f"With the wrong letter {wrong:.2f}; target 1 less than at first, and less than that: {verdict(met[-1])}")
-    return met
+    return met + words(device)

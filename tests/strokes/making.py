@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from fastbunch.strokes import StrokeItem
-from fastbunch.strokes.cursive import cursive
+from fastbunch.strokes.readers.cursive import cursive
 
 
 def word(text, **options):

@@ -85,12 +85,17 @@ def test_a_getter_decides_the_vocabulary():
 @pytest.mark.parametrize(
     "options",
     [{"vocab": "aa"}, {"vocab": ["ab"]}, {"vocab": ""}, {"vocab": {"a": 1}}, {"std": 0}, {"std": np.nan}]
-    + [{"max_len": 0}, {"cut": "end"}, {"slant": -1}, {"errors": "no"}],
+    + [{"max_len": 0}, {"cut": "end"}, {"slant": -1}, {"errors": "no"}, {"target": "y"}, {"tokens": "words"}],
     ids=str,
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=f"(?i){next(iter(options))}"):
         StrokeBlock(**options)
+
+
+def test_a_loader_cannot_change_the_fitted_encoding():
+    with pytest.raises(ValueError, match="max_len belongs to the fitted encoding"):
+        bunch(words("be")).test_dl(words("be"), max_len=5)
 
 
 def test_lines_stay_whole_unless_cut_and_cuts_are_reported():

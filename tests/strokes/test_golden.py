@@ -21,7 +21,7 @@ def test_canvas_conversion(data):
         items = read_strokes(data / "canvas")
     found = {item.source.rpartition("/")[2]: item for item in items}
     skipped = {name for name, facts in expected["files"].items() if facts is None}
-    assert set(reasons(items.report.skipped)) == skipped - {"edge-unit_coordinates.json"}
+    assert set(reasons(items.report.skipped)) == skipped - {"edge-unit_coordinates.json", "edge-one_char.json"}
     for name in set(expected["files"]) - skipped:
         assert found[name].text == expected["files"][name]["text"]
         scaled = found[name].offsets / [expected["std"], expected["std"], 1]
@@ -34,9 +34,11 @@ def test_batches(data):
     options = {"vocab": str(golden["vocab"]), "std": golden["std"], "max_len": 400, "cut": "proportional"}
     with quietly():
         dls = StrokeDataBunch.from_source([data / "lines", data / "canvas"], valid_pct=0, device="cpu", **options)
-        _, _, c_mask, _, mask = dls.test_dl(dls.train.items[:-1], bs=200).one_batch()
-        batch = dls.test_dl(dls.train.items[golden["idx"]]).one_batch()
-    assert dls.train.items[-1].source.endswith("edge-unit_coordinates.json")  # The original loses this one
+        lost = ("edge-unit_coordinates.json", "edge-one_char.json")  # By the original
+        items = dls.train.items[[not source.endswith(lost) for source in dls.train.items.sources]]
+        _, _, c_mask, _, mask = dls.test_dl(items, bs=200).one_batch()
+        batch = dls.test_dl(items[golden["idx"]]).one_batch()
+    assert len(items) == len(dls.train.items) - 2
     assert list(reasons(dls.report.skipped)) == ["edge-non_ascii.json"]
     assert mask.sum(1).tolist() == golden["lengths"].tolist()
     assert c_mask.sum(1).tolist() == golden["text_lengths"].tolist()

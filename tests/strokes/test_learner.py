@@ -1,5 +1,6 @@
 """The loss, the network, writing and the commands."""
 
+from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ from torch.distributions import Categorical, MixtureSameFamily, MultivariateNorm
 
 from fastbunch import DataError
 from fastbunch.cli import main
+from fastbunch.core.data.plans import Epoch
 from fastbunch.strokes import (
     StrokeDataBunch,
     StrokeItem,
@@ -22,8 +24,10 @@ from fastbunch.strokes import (
     reject_strokes,
     stroke_learner,
 )
-from fastbunch.strokes.mixture import MixtureLoss, as_mixture, draw_point, point_losses
-from fastbunch.strokes.window import WindowLSTM, plain_window
+from fastbunch.strokes.learner.placing import baseline, lines_in, stack_lines, words_in
+from fastbunch.strokes.model.mixture import MixtureLoss, as_mixture, draw_point, point_losses
+from fastbunch.strokes.model.window import WindowLSTM, plain_window
+from fastbunch.strokes.readers.cursive import WORDS, cursive
 from strokes.making import canvas, line, word, write_json, write_lines
 
 
@@ -87,6 +91,21 @@ def test_a_step_runs_under_autocast(learn):
     assert loss.item() == pytest.approx(learn.loss_func(model(x, c, c_mask), y, mask).item(), rel=0.02)
 
 
+def test_the_lstms_run_outside_autocast(learn):
+    seen = []
+    learn.model.layers[0].register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    with torch.autocast("cpu", torch.bfloat16):
+        output, _, state = learn.model.advance(*learn.dls.one_batch()[:3])
+    assert seen == [False] and (output.dtype, state.layers[0][0].dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_text_travels_to_a_device_as_ids():
+    loader = learner([word("ab ba")], device="meta").dls.train
+    plan = loader.plan(loader.items, np.random.default_rng())
+    built = loader.build(Epoch(loader.items, plan, (0,), loader.prepare(loader.items, plan, None)), plan.rows(0))
+    assert built[1].tolist() == [[1, 2, 0, 2, 1]] and loader.one_batch()[1].shape == (1, 5, 3)
+
+
 def test_gradients_are_clipped():
     class Norm(Callback):
         order = 99
@@ -100,7 +119,9 @@ def test_gradients_are_clipped():
     assert watch.size == pytest.approx(1, abs=1e-3)
 
 
-def test_the_model_learns_to_follow_its_text():
+@pytest.fixture(scope="module")
+def trained():
+    """Knows two letters of three points each: u goes up and d goes down."""
     rng, moves = np.random.default_rng(0), {"u": (1, 2), "d": (1, -2)}
 
     def zigzag(text):
@@ -110,10 +131,45 @@ def test_the_model_learns_to_follow_its_text():
     learn = learner([zigzag("".join(rng.choice(list(moves), rng.integers(2, 5)))) for _ in range(400)], valid_pct=0.1)
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(3)
+    return learn
+
+
+def test_the_model_learns_to_follow_its_text(trained):
+    with (learn := trained).no_bar(), learn.no_logging():
         wrong = [StrokeItem(item.offsets, item.text.translate({117: 100, 100: 117})) for item in learn.dls.valid.items]
         assert learn.final_record[1] + 1 < learn.validate(dl=learn.dls.test_dl(wrong))[0]
     for text in ("udud", "dduu"):
         assert "".join("du"[int(dy > 0)] for dy in learn.write(text, seed=0).offsets[1:12:3, 1]) == text
+
+
+def test_words_end_where_their_text_does_also_after_an_export(trained, tmp_path):
+    texts = ["".join(letters) for n in (2, 3, 4) for letters in product("ud", repeat=n)]
+    inks = [trained.write(text, seed=0) for text in texts]
+    assert [len(ink) for ink in inks] == [3 * len(text) for text in texts] and not trained.n_capped
+    trained.export(tmp_path / "model.pkl")
+    assert load_learner(tmp_path / "model.pkl").write(texts[-1], seed=0) == inks[-1]
+
+
+def test_a_model_of_words_writes_sentences(trained):
+    ink = trained.write("ud  dud\nudu du", seed=0)
+    words = [part for each in lines_in(ink) for part in words_in(each)]
+    assert ink.text == "ud  dud\nudu du" and [len(part) for part in words] == [6, 9, 9, 6]
+    ud, dud, udu, du = np.split(np.concatenate(ink.to_strokes()), [6, 15, 24])
+    assert dud[:, 0].min() > ud[:, 0].max() + 1 and du[:, 0].min() > udu[:, 0].max() + 1
+    assert dud[:, 1].min() == pytest.approx(ud[:, 1].min(), abs=2.5) and udu[:, 1].max() < dud[:, 1].min()
+
+
+def test_a_style_is_saved_and_primed_from_even_with_several_lines(learn, tmp_path):
+    style, usual = word("ab ba"), learn.write("a\nb", prime=word("ab ba"), seed=0)
+    page = StrokeItem.from_strokes(stack_lines([cursive("ba"), cursive("ab ba")]), "ba\nab ba")
+    read_strokes([word("ba"), word("unspellable"), style]).save(tmp_path / "styles.npz")
+    for prime in (style.save(tmp_path / "a.json"), page.save(tmp_path / "b.json"), tmp_path / "styles.npz", [style]):
+        assert learn.write("a\nb", prime=prime, seed=0) == usual
+
+
+def test_baselines_are_found_in_real_spelling():
+    errors = [abs(baseline(cursive(text), text) + 9) for text in WORDS]  # The font's is at -9, and an x is 9 tall
+    assert np.mean(np.array(errors) <= 1) > 0.97
 
 
 def test_write_is_repeatable_and_each_option_counts(learn, tmp_path):

@@ -80,7 +80,8 @@ def test_an_edited_transcript_is_read_again(tmp_path):
 def test_transcripts_as_editors_save_them(tmp_path, encoding, end):
     write_lines(tmp_path, ["ne", "be"])
     (tmp_path / "sentences.txt").write_bytes(f"né\r\nbe{end}".encode(encoding))
-    assert texts(read_strokes(tmp_path, n_workers=0)) == ["né", "be"]
+    items = read(tmp_path)
+    assert texts(items) == ["né", "be"] and len(items.report.repaired) == (encoding == "cp1252")
 
 
 def test_files_as_people_rename_and_reformat_them(tmp_path):
@@ -94,8 +95,8 @@ def test_the_encoding_option(tmp_path):
     write_lines(tmp_path, ["da"])
     (tmp_path / "sentences.txt").write_bytes("да".encode("koi8-r"))
     assert texts(read(tmp_path, encoding="koi8-r")) == ["да"]
-    with pytest.raises(DataError, match="sentences.txt: not valid text"):
-        read(tmp_path, encoding="utf-8")
+    with pytest.raises(DataError, match="sentences.txt: replaced 2 damaged"):
+        read(tmp_path, encoding="utf-8", errors="raise")
     with pytest.raises(ValueError, match="no encoding called 'utf-9'"):
         read(tmp_path, encoding="utf-9")
 
@@ -155,13 +156,14 @@ BAD_FILES = [
     ("json", {"points": points((0, 0), (9, 9))}, "there is no text"),
     ("json", {"text": 7, "points": points((0, 0), (9, 9))}, "must be a string"),
     ("json", {"text": "hi", "points": []}, "there is no ink"),
-    ("json", {"text": "hi", "points": [[0, 0, 1]]}, "list of objects"),
+    ("json", {"text": "hi", "points": [0, 0, 1]}, "list of objects"),
+    ("json", {"text": "hi", "points": [[0, 0, 17], [9, 9, 18]]}, "the pen's state"),
+    ("json", {"text": "hi", "strokes": [[0, 0]]}, "a list of (x, y) points"),
     ("json", {"text": "hi", "points": [{"x": 0, "y": 0}]}, "no point has a pen_up"),
     ("json", {"text": "hi", "points": points((0, 0), (None, 9))}, "point 1 has a missing"),
     ("json", {"text": "hi", "points": points((0, 0), ("far", 9))}, "not a number"),
     ("json", {"text": "hi", "points": points((0, 0), (9, 9), pen_up=2)}, "pen_up must be"),
     ("json", {"text": "hi", "points": points((0, 0))}, "2 points"),
-    ("json", {"text": "a", "points": points((0, 0), (9, 9))}, "2 characters"),
     ("json", {"text": "hi", "points": points((0, 0), (900, 9))}, "too flat"),
     ("json", {"text": "a long text", "points": points((0, 0), (0, 9))}, "too little ink"),
     ("ndjson", {"word": "a", "drawing": [[[0, 1], [0]]]}, "equal lengths"),

@@ -7,6 +7,7 @@ __all__ = ['draw_ink', 'svg_of', 'draw_attention']
 
 # %% ../../../nbs/api/strokes/02_display.ipynb #fbf31257
 import re
+from collections.abc import Sequence
 from xml.sax.saxutils import escape
 
 import matplotlib.pyplot as plt
@@ -56,8 +57,8 @@ def svg_of(strokes: Strokes, title: str) -> str:
         f'stroke-linecap="round" stroke-linejoin="round">\n<title>{escape(legal)}</title>\n{"".join(paths)}</svg>\n'
     )
 
-# %% ../../../nbs/api/strokes/02_display.ipynb #02f25c7e
-def draw_attention(strokes: Strokes, text: str, phi: np.ndarray, figsize: tuple[float, float]) -> Figure:
+# %% ../../../nbs/api/strokes/02_display.ipynb #cccabb1d
+def draw_attention(strokes: Strokes, text: Sequence[str], phi: np.ndarray, figsize: tuple[float, float]) -> Figure:
     "The ink above `phi`, which has a row for each point and a column for each character."
     figure, (above, below) = plt.subplots(2, figsize=figsize, layout="constrained", height_ratios=[2, 3])
     draw_ink(strokes, above, plt.get_cmap("tab10")(phi.argmax(1) % 10))

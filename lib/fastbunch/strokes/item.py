@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['StrokeItem']
 
-# %% ../../../nbs/api/strokes/03_item.ipynb #c587a45b
+# %% ../../../nbs/api/strokes/03_item.ipynb #8a042460
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
@@ -67,6 +68,16 @@ class StrokeItem(Item):
     def to_strokes(self) -> Strokes:
         "An array of `(x, y)` points for each stroke."
         return to_strokes(self.offsets)
+
+    def save(
+        self,
+        path: FilePath,  # The JSON file to write
+    ) -> Path:
+        "Write the item exactly as it is, for `read_strokes` or as a style to prime with, and return the path."
+        content = {"text": self.text, "writer": self.writer, "offsets": self.offsets.tolist()}
+        with atomic_write(path) as file:
+            file.write(json.dumps(content).encode() + b"\n")
+        return Path(path)
 
     def to_svg(
         self,
