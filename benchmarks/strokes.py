@@ -185,7 +185,7 @@ def words(device: str) -> list[bool]:
     print(f"\nRecognition of 50 unseen hands: {error_rate:.2%} wrong after {seconds[0]:.0f} s of CPU", end="")
     print(f"; targets 5% and 120: {verdict(met[0])}")
     print(
-        f"After {seconds[1]:.0f} s, {writer.n_capped} of 80 written words run to the cap; target 5%: {verdict(met[1])}"
+        f"After {seconds[1]:.0f} s, {writer.n_capped} of 80 words run to the cap; target 5%: {verdict(met[1])}"
     )
     print(f"{sum(a == b for a, b in zip(found, texts, strict=True))} of them are read back exactly", flush=True)
     return met

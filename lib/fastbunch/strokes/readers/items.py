@@ -52,7 +52,7 @@ _MOST_MISFIT = 0.04
 @kernel
 def _misfit(first: np.ndarray, second: np.ndarray) -> float:
     "The mean distance from the curve `first` `(3, n)`, shifted and scaled to fit, to the curve `second` `(3, m)`."
-    n, scale, dx, dy, total = first.shape[1], 1.0, 0.0, 0.0, 0.0
+    n, fit, total = first.shape[1], np.array([1.0, 0.0, 0.0]), 0.0  # `fit` is a scale and a shift
     for _ in range(5):
         total, start, sx, sy, tx, ty, square, product = 0.0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
         for i in range(n):
@@ -60,17 +60,18 @@ def _misfit(first: np.ndarray, second: np.ndarray) -> float:
             while start < second.shape[1] - 2 and second[2, start + 1] < first[2, i] - 0.04:
                 start += 1
             for j in range(start, second.shape[1] - 1):  # The segments that are about as far along
-                px, py = scale * x + dx - second[0, j], scale * y + dy - second[1, j]
+                px, py = fit[0] * x + fit[1] - second[0, j], fit[0] * y + fit[2] - second[1, j]
                 ux, uy = second[0, j + 1] - second[0, j], second[1, j + 1] - second[1, j]
                 share = min(max((px * ux + py * uy) / (ux * ux + uy * uy + 1e-30), 0.0), 1.0)
-                if (gap := (px - share * ux) ** 2 + (py - share * uy) ** 2) < least:
+                gap = (px - share * ux) ** 2 + (py - share * uy) ** 2
+                if gap < least:
                     least, near_x, near_y = gap, second[0, j] + share * ux, second[1, j] + share * uy
                 if second[2, j] > first[2, i] + 0.04:
                     break
             total, sx, sy, tx, ty = total + least**0.5, sx + x, sy + y, tx + near_x, ty + near_y
             square, product = square + x * x + y * y, product + x * near_x + y * near_y
-        scale = (product - (sx * tx + sy * ty) / n) / (square - (sx * sx + sy * sy) / n)
-        dx, dy = (tx - scale * sx) / n, (ty - scale * sy) / n
+        fit[0] = (product - (sx * tx + sy * ty) / n) / (square - (sx * sx + sy * sy) / n)
+        fit[1], fit[2] = (tx - fit[0] * sx) / n, (ty - fit[0] * sy) / n
     return total / n
 
 
