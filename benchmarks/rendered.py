@@ -24,7 +24,7 @@ from fastbunch.rendered import (
     rendered_learner,
 )
 from fastbunch.rendered.batches import patch_places
-from fastbunch.rendered.fonts import load_font
+from fastbunch.rendered.renderer.fonts import load_font
 
 BS, FONT_SIZE = 32, 10 * 100 / 72
 BOOKS = "alice29.txt", "plrabn12.txt", "lcet10.txt"
@@ -69,7 +69,7 @@ def _peer(
 
 def _pass(dls: RenderedTextDataBunch, finish: Callable[..., object] = len, forget: bool = True) -> int:
     if forget:
-        dls.train._press.fitter.renderer.shaper.forget_words()
+        dls.train.press.fitter.renderer.shaper.forget_words()
     return sum(len(batch[0]) for batch in dls.train if finish(batch))
 
 

@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw, ImageFont, features
 
 from fastbunch import DataError
 from fastbunch.rendered import RenderedTextDataBunch, StackSize
-from fastbunch.rendered.fonts import load_font
 from fastbunch.rendered.learner import reference_model
-from fastbunch.rendered.renderer import as_images
+from fastbunch.rendered.renderer.drawing import as_images
+from fastbunch.rendered.renderer.fonts import load_font
 from text.making import documents, tokenizer_of
 
 TINY = StackSize(1, 16, 2, 32)
@@ -26,7 +26,8 @@ def loaders(source=None, **options):
 
 
 def tiny(dls):
-    names = ("encoder", "pixel_decoder", "text_decoder") if dls.settings.mode == "masked" else ("size",)
+    stacks = {"masked": ("encoder", "pixel_decoder", "text_decoder"), "pixels": ("encoder", "pixel_decoder")}
+    names = stacks.get(dls.settings.mode, ("size",))
     return reference_model(dls, **dict.fromkeys(names, TINY))
 
 

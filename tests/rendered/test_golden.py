@@ -10,7 +10,8 @@ from fastbunch.rendered import Patches, flatten_patches, original_layout
 from fastbunch.rendered.batches import causal_rows, decoder_rows, finish_patches, image_ids
 from fastbunch.rendered.documents import SpecialIds
 from fastbunch.rendered.masking import hide_patches
-from fastbunch.rendered.renderer import Painted, as_patches
+from fastbunch.rendered.renderer.drawing import as_patches
+from fastbunch.rendered.renderer.painting import Painted
 
 LLAMA = SpecialIds(32000, 32001, 32002, row_break=13, start=1, pad=0, size=32003)
 

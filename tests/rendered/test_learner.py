@@ -8,15 +8,18 @@ import pytest
 import torch
 from fastai.learner import load_learner
 
+from fastbunch import DataWarning
 from fastbunch.cli import main
+from fastbunch.core.train.identity import data_facts, differences
 from fastbunch.rendered import Masking, Patches, Tokens, flatten_patches, original_layout, rendered_learner
-from rendered.making import images, loaders, tiny
+from rendered.making import images, installed, loaders, tiny
 from text.making import documents
 
 MODES = {
     "masked": {"masking": Masking(patches=0.3), "patches": Patches(trim=True)},
     "causal": {"tokens": Tokens(drawn=6, length=50), "patches": Patches(trim=True)},
     "text": {"tokens": Tokens(length=20)},
+    "pixels": {"masking": Masking(patches=0.3), "patches": Patches(trim=True)},
 }
 
 
@@ -36,7 +39,9 @@ def test_both_losses_fall_and_add_up_whatever_the_batch_size(learn):
     assert all(new < old for new, old in zip(after, before, strict=True))
     assert after[0] == pytest.approx(sum(after[1:]))
     assert list(learn.validate(dl=learn.dls.valid.new(bs=1))) == pytest.approx(list(after), rel=1e-4)
-    assert [metric.name for metric in learn.metrics] == ["pixel_loss", "text_loss"][learn.dls.settings.mode == "text" :]
+    assert [metric.name for metric in learn.metrics] == {"text": ["text_loss"], "pixels": ["pixel_loss"]}.get(
+        learn.dls.settings.mode, ["pixel_loss", "text_loss"]
+    )
 
 
 def test_it_is_ordinary_fastai_in_every_mode(learn):
@@ -55,6 +60,21 @@ def test_a_step_needs_nothing_from_the_host(learn):
     assert all(part.is_meta for part in original_layout(batch, standardise=True).values())
 
 
+def test_shares_merge_to_the_whole_and_every_parameter_is_used_where_that_is_claimed(learn):
+    whole, halves = learn.validate(), []
+    metrics = [learn.recorder.loss, *learn.metrics]
+    for half in learn.dls.valid_ds.items[::2], learn.dls.valid_ds.items[1::2]:
+        learn.validate(dl=learn.dls.test_dl(half))
+        halves.append([metric.share() for metric in metrics])
+    for metric, *shares in zip(metrics, *halves, strict=True):
+        metric.merge(shares)
+    assert [metric.value for metric in metrics] == pytest.approx(list(whole), rel=1e-4)
+    *inputs, labels = learn.dls.one_batch()
+    learn.loss_func(learn.model(*inputs), labels).backward()
+    assert learn.model.uses_every_parameter == all(each.grad is not None for each in learn.model.parameters())
+
+
+@pytest.mark.parametrize("learn", ["masked", "causal", "text"], indirect=True)
 def test_no_label_is_seen_before_it_is_predicted(learn):
     *inputs, labels = learn.dls.one_batch()
     ids = inputs[{"masked": 3, "causal": 1, "text": 0}[learn.dls.settings.mode]]
@@ -94,9 +114,38 @@ def test_an_export_carries_its_fonts(tmp_path):
     assert load_learner(tmp_path / "model.pkl").reconstruct("the cat") == learn.reconstruct("the cat")
 
 
+def test_fallbacks_are_part_of_an_export_and_of_a_run(tmp_path, monkeypatch):
+    font, dls = installed("Noto Sans Tamil"), loaders(["மனித"] * 2, errors="raise")
+    learn = rendered_learner(dls, tiny(dls))
+    learn.export(tmp_path / "model.pkl")
+    monkeypatch.setattr("fastbunch.rendered.renderer.fallbacks._best_font", lambda _: None)  # A machine without fonts
+    assert load_learner(tmp_path / "model.pkl").reconstruct("மனித") == learn.reconstruct("மனித")
+    assert font.name in differences(data_facts(dls), data_facts(loaders(["மனித"] * 2)))
+
+
+def test_an_export_of_the_first_release_neither_fits_nor_looks_for_fonts():
+    learn = load_learner(Path(__file__).parents[1] / "stored/0.1/rendered/model.pkl")
+    for text, reason in ("மனித", "no font has a glyph"), ("Ẩ", "ink were clipped"):
+        with pytest.warns(DataWarning, match=reason):
+            learn.reconstruct(text)
+
+
+def test_the_commands_for_pixels_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("notes.txt").write_text("\n\n".join(documents(8)))
+    assert main(["train", "rendered", "notes.txt", "--epochs", "1", "--preset", "pixel", "--width", "128"]) == 0
+    assert main(["predict", "runs/rendered/model.pkl", "notes.txt"]) == 0 and Path("notes.png").stat().st_size
+    assert main(["evaluate", "runs/rendered/model.pkl", "notes.txt"]) == 0
+
+
 @pytest.mark.parametrize(
     ("name", "preset", "millions"),
-    [("llama-380m", "screenshot-llama", 308), ("sheared-llama-1.3b", "screenshot-llama", 1214), ("ptp", "ptp", 253)],
+    [
+        ("llama-380m", "screenshot-llama", 308),
+        ("sheared-llama-1.3b", "screenshot-llama", 1214),
+        ("ptp", "ptp", 253),
+        ("pixel", "pixel", 111),
+    ],
 )
 def test_the_published_sizes(name, preset, millions):
     dls = loaders(preset=preset, width=None)

@@ -1,13 +1,25 @@
+from itertools import takewhile
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.data.all import CategoryBlock, ColReader, DataBlock, RegressionBlock, get_text_files, parent_label
+from fastai.data.all import (
+    CategoryBlock,
+    ColReader,
+    DataBlock,
+    RegressionBlock,
+    TransformBlock,
+    get_text_files,
+    parent_label,
+)
+from fastai.interpret import Interpretation
 from fastai.learner import Learner
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fastbunch import DataError, DataWarning
+from fastbunch import DataError, DataWarning, mix
+from fastbunch.language.vocabulary import vocabulary_of
 from fastbunch.rendered import (
     Augment,
     Layout,
@@ -19,9 +31,10 @@ from fastbunch.rendered import (
     read_text,
     render_text,
 )
+from fastbunch.rendered.documents import token_ends
 from fastbunch.rendered.masking import mask_tokens
 from helpers import quietly, same_batches
-from rendered.making import encode, images, loaders, scored, tokenizer
+from rendered.making import encode, images, installed, loaders, scored, tokenizer
 from text.making import documents
 
 LONG = " ".join(documents(6))
@@ -46,13 +59,15 @@ PARTS = [
 ]
 
 
+def spelling_of(token):
+    return vocabulary_of(tokenizer("bpe")).spelling(token)
+
+
 def drawing_of(ids, masked, masking, layout):
     """The text for the tokens `ids` of the byte-level tokenizer, with U+110000 as None."""
-    from fastbunch.language.vocabulary import vocabulary_of
-
     parts, is_masked = [], False
     for token, drawn_as_mask in zip(ids, masked, strict=False):
-        spelling = vocabulary_of(tokenizer("bpe")).spelling(token)
+        spelling = spelling_of(token)
         is_masked = is_masked if spelling[0] & 0xC0 == 0x80 else drawn_as_mask
         if not (is_masked and masking.merge and parts[-1:] == [b"\0"]):
             parts.append(b"\0" if is_masked else spelling)
@@ -60,7 +75,24 @@ def drawing_of(ids, masked, masking, layout):
     return [0x110000 if char == "\0" else ord(char) for char in layout.prefix + text]
 
 
+def laid_out(renderer, codes):
+    zero = np.zeros(1, np.int64)
+    lines = renderer.begin(np.array([codes], np.int32), zero + len(codes), zero, zero)
+    renderer.lay_out(lines, zero)
+    return lines
+
+
 @settings(max_examples=120)
+@example(
+    texts=["猫."],
+    width=176,
+    height=16,
+    patches=Patches(end_marker=True),
+    layout=Layout(newline="//", prefix="Go: "),
+    masking=Masking(text=1, merge=False),
+    length=9,
+    as_arrays=False,
+)
 @given(
     texts=st.lists(
         st.lists(st.sampled_from(PARTS), max_size=25).map(lambda parts: "".join(parts) + "."), min_size=1, max_size=3
@@ -78,11 +110,8 @@ def test_the_labels_are_exactly_the_tokens_drawn(texts, as_arrays, length, **opt
     masking, patches = options["masking"], options["patches"]
     with quietly():
         source = [[0, *encode(text), 2, 1] for text in texts] if as_arrays else pd.Series(texts)
-        dl = loaders(source, tokens=Tokens(length=length), bs=1000, **options).valid
+        dl = loaders(source, tokens=Tokens(length=length), bs=1000, fallback=False, **options).valid
         batch, tables = dl.one_batch(), dl.plan(dl.items, None).tables
-    if any("cannot be drawn" in entry.reason for entry in dl.report.repaired):
-        assert masking.text and not masking.merge  # A mask for each byte of one character may be wider than the row
-        return
     labels, renderer, zero = scored(batch[-1]), dl.settings.renderer(), np.zeros(1, np.int64)
     whole = [
         [0] * as_arrays + tokenizer("bpe").encode(text, add_special_tokens=False, split_special_tokens=True)
@@ -96,9 +125,12 @@ def test_the_labels_are_exactly_the_tokens_drawn(texts, as_arrays, length, **opt
         assert sum(labels, []) == sum(whole, [])
     for row, (ids, document, offset) in enumerate(zip(labels, *tables.pages[:2], strict=True)):
         masked = mask_tokens(tables.keys[[document]], zero + max(offset, as_arrays), len(ids), float(masking.text))[0]
-        codes = np.array([drawing_of(ids, masked, masking, options["layout"])], np.int32)
-        lines = renderer.begin(codes, zero + codes.shape[1], zero, zero)
-        renderer.lay_out(lines, zero)
+        lines = laid_out(renderer, drawing_of(ids, masked, masking, options["layout"]))
+        n_first = 1 + len([*takewhile(lambda token: spelling_of(token)[0] & 0xC0 == 0x80, ids[1:])])
+        first = laid_out(renderer, drawing_of(ids[:n_first], masked, masking, options["layout"]))
+        if first.consumed[0] < first.texts.lengths[0]:  # One character's masks are wider than the row, and are merged
+            lines = laid_out(renderer, drawing_of(ids, masked, Masking(), options["layout"]))
+        codes = lines.texts.codes
         expected, inked, _ = renderer.paint(lines)
         flat, n_inked = expected.reshape(-1, patches.height, patches.width), int(inked.sum())
         if patches.end_marker:
@@ -261,7 +293,8 @@ def test_text_only_rows_have_every_token_once():
         ({"augment": Augment(sizes=[20])}, "does not fit"),
         ({"height": 32, "patches": Patches(trim=True)}, "trim is for strips"),
         ({"width": 8}, "width must be"),
-        ({"preset": "pixel"}, "preset must be"),
+        ({"preset": "pixl"}, "preset must be"),
+        ({"preset": "pixel", "masking": Masking(text=0.1)}, "no tokens to mask"),
         ({"font": "No Such Font"}, "No Such Font: no such font"),
     ],
 )
@@ -281,7 +314,7 @@ def test_unusable_data_is_explained():
 
 def test_faults_give_one_warning_of_each_kind_and_an_entry_for_each_item(tmp_path):
     (tmp_path / "notes.txt").write_text("fine\n\na 猫\n\nthe 猫\n\nẤ", "utf-8")
-    dls = loaders(tmp_path, font_size=14)
+    dls = loaders(tmp_path, font_size=14, fallback=False)
     with pytest.warns(DataWarning) as caught:
         list(dls.valid), list(dls.train)
     assert sum(each.category is DataWarning for each in caught) == 2
@@ -291,7 +324,7 @@ def test_faults_give_one_warning_of_each_kind_and_an_entry_for_each_item(tmp_pat
         ("#7", False),
     ]
     with pytest.raises(DataError, match="notes.txt#3: no font has a glyph"):
-        loaders(tmp_path, errors="raise").valid.one_batch()
+        loaders(tmp_path, errors="raise", fallback=False).valid.one_batch()
 
 
 def test_a_token_without_room_is_reported_and_the_rest_goes_on():
@@ -310,6 +343,7 @@ def fits_and_predicts(dls, n_out):
         learn.fit(1)
         learn.show_results(max_n=2)
         assert learn.predict("the cat")[2].shape == (n_out,)
+        Interpretation.from_learner(learn).plot_top_losses(1)
     assert dls.tokenizer is None and dls.n_inp == 2 and len(dls.valid.get_idxs()) == len(dls.valid_ds)
 
 
@@ -331,3 +365,82 @@ def test_as_the_input_of_a_regression_block_from_a_table():
     fits_and_predicts(
         DataBlock(blocks, get_x=ColReader("text"), get_y=ColReader("score")).dataloaders(table, bs=4, device="cpu"), 1
     )
+
+
+def patches_with_ink(patches):
+    return np.flatnonzero(patches.flatten(0, 1).flatten(1).min(1).values < 255).tolist()
+
+
+def test_the_pixel_preset():
+    dls = loaders(["an and sand", "bean\nan", LONG * 8], preset="pixel", width=None, tokenizer=None)
+    patches, attention, hidden, labels = batch = dls.valid.one_batch()
+    assert patches.shape[1:] == (1, 529, 16, 16) and dls.tokenizer is None and len(patches) > 3
+    assert attention.sum(1)[:2].tolist() == [6, 4] and patches[0, 0, 5].max() == 0
+    assert all(torch.equal(patches[0, 0, 0], patches[row, 0, place]) for row, place in [(0, 1), (1, 1), (1, 2)])
+    assert hidden.sum(1).tolist() == [-(-(len(patches_with_ink(row)) - 1) // 4) for row in patches]
+    assert scored(labels) == [row.nonzero()[:, 0].tolist() for row in hidden] and attention[2].sum() > 520
+    assert original_layout(batch).keys() == {"flattened_patches", "attention_mask", "patch_mask"}
+    assert dls.valid.plan(dls.valid.items, None).tables.pages.counts[2:].sum() == len(LONG * 8)
+
+
+@pytest.mark.parametrize("height", [16, 48])
+@pytest.mark.parametrize("spacing", ["continuous", "words", "bigrams"])
+@pytest.mark.parametrize("text", ["a tagger\nreads\u00a0these  naïve words", "שלום עולם abc 12 סוף"])
+def test_each_word_is_mapped_to_the_patches_with_its_ink(text, spacing, height):
+    layout, words = Layout(spacing=spacing, newline=" "), text.split()
+    block = RenderedTextBlock(
+        width=384 if height == 16 else 128, height=height, layout=layout, patches=Patches(words=8)
+    )
+    tags = DataBlock((block, TransformBlock), get_y=lambda _: torch.zeros(8), splitter=lambda _: ([0], [0]))
+    dls = tags.dataloaders([text], bs=1, device="cpu")
+    patches, _, spans, _ = dls.valid.one_batch()
+    owned = [set(range(*span)) for span in spans[0, : len(words)].tolist()]
+    assert dls.n_inp == 3 and (spans[0, len(words) :] == -1).all() and all(owned)
+    inked = set(patches_with_ink(patches[0]))
+    assert inked <= set().union(*owned) and all(own & inked for own in owned)
+    if spacing != "continuous":
+        apart = [own for own, word in zip(owned, words, strict=True) if word != "reads"]  # No break follows that
+        assert sum(map(len, apart)) == len(set().union(*apart))
+    if height == 16:
+        order = np.argsort(spans[0, : len(words)].sum(1).numpy(), kind="stable").tolist()
+        assert order == ([0, 1, 2, 3, 4, 5] if text[0] == "a" else [4, 2, 3, 1, 0])
+
+
+def test_words_without_room_are_not_mapped():
+    block = RenderedTextBlock(width=48, layout=Layout(spacing="words"), patches=Patches(words=3))
+    dls = DataBlock((block, RegressionBlock), get_y=len, splitter=lambda _: ([0], [0])).dataloaders(["a be sea"], bs=1)
+    assert dls.valid.one_batch()[2].tolist() == [[[0, 1], [1, 2], [-1, -1]]]
+
+
+def test_threads_give_the_same_batches_and_keep_their_words():
+    texts = [f"{text} שלום ({number}) سلام" for number, text in enumerate(documents(40))]
+    options = {"masking": Masking(text=0.2), "augment": Augment(sizes=[10]), "bs": 4}
+    one, three = (loaders(texts, num_threads=n, **options).train for n in (1, 3))
+    assert same_batches(one, three) and same_batches(one, three)
+    assert 0 < len(three.press.fitter.renderer._shapers.spare) <= 3
+
+
+def test_a_long_document_is_tokenised_in_pieces_without_a_seam(monkeypatch):
+    text = " ".join(["naïve 猫", *documents(20)] * 100)
+    monkeypatch.setattr("fastbunch.rendered.documents._BLOCK", 50_001)
+    pairs, _, lengths = token_ends(read_text(["the", text, "cat"]), tokenizer("bpe"))
+    ids, ends = pairs[lengths[0] : -lengths[2]].T
+    assert len(text) > 140_000 and ids.tolist() == encode(text) and pairs[-1, 1] == 3
+    whole, spelt = np.append(ends[1:] >= 0, True), np.cumsum([len(spelling_of(each)) for each in ids.tolist()])
+    assert np.array_equal(np.maximum(ends, ~ends)[whole], spelt[whole])
+
+
+def test_a_mixture_has_its_shares_of_tokens():
+    long, short = read_text([f"{'cat ' * 40}{n}" for n in range(60)]), read_text([f"the {n}" for n in range(300)])
+    dl = loaders(mix([long, short], [0.5, 0.5]), bs=500).train
+    rows = [row for batch in dl for row in scored(batch[-1])]
+    share = sum(len(row) for row in rows if "the" in dl.spell(np.array(row))) / sum(map(len, rows))
+    assert share == pytest.approx(0.5, abs=0.02)
+
+
+def test_other_documents_get_fonts_of_their_own_and_change_none_of_training():
+    tamil, thai, dls = installed("Noto Sans Tamil"), installed("Noto Sans Thai"), loaders(["மனித"], errors="raise")
+    test = dls.test_dl(["ไทย"])
+    assert np.array_equal(images(test.one_batch())[0], render_text("ไทย", width=128, height=16, font=thai).image)
+    assert dls.train.fallbacks == (tamil,) and thai not in dls.train.press.fitter.renderer.fonts
+    assert loaders(np.array([encode("ไทย")])).fallbacks == (thai,)

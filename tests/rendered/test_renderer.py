@@ -1,6 +1,10 @@
 import json
 import pickle
+import re
 import string
+import subprocess
+import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -15,12 +19,12 @@ from hypothesis import strategies as st
 
 from fastbunch import DataError, DataWarning
 from fastbunch.rendered import render_text
-from fastbunch.rendered.characters import MASK, bidi_levels, traits_of
-from fastbunch.rendered.fonts import font_chain, load_font
-from fastbunch.rendered.lines import reorder
-from fastbunch.rendered.renderer import Renderer
+from fastbunch.rendered.renderer.directions import set_levels
+from fastbunch.rendered.renderer.drawing import Renderer
+from fastbunch.rendered.renderer.fonts import font_chain, load_font
+from fastbunch.rendered.renderer.lines import reorder
 from helpers import quietly
-from rendered.making import by_pillow, cropped, installed
+from rendered.making import by_pillow, cropped, images, installed, loaders
 from text.making import documents
 
 DEJAVU = load_font("DejaVu Sans")
@@ -75,38 +79,104 @@ FONTS = dict.fromkeys(["eng", "vie", "rus", "ell_monotonic"], "Noto Sans") | {
 }
 
 
+def declaration(data, language):
+    return json.loads((data / "rendered" / "udhr.json").read_text("utf-8"))[language]["text"]
+
+
 @pytest.mark.parametrize("language", FONTS)
 def test_the_declaration_in_every_language(reference_data, language):
     font = installed(FONTS[language])
-    text = json.loads((reference_data / "rendered" / "udhr.json").read_text("utf-8"))[language]["text"]
+    text = declaration(reference_data, language)
     assert render_text(text, width=1024, height=8000, line_height=28, font_size=14, font=font).text == text
     shaper = Renderer([font], [16], (1, 1, 16, 16)).shaper
-    has = shaper.faces[0, 0].shaping.get_nominal_glyph  # Pillow has no fallback
+    has = shaper.firsts[0].shaping.get_nominal_glyph  # Pillow has no fallback
     words = ["".join(char for char in word[:24] if has(ord(char))) for word in text.split()[:150]]
     pairs = [
         (line(word, font=font), by_pillow(word, font, 16, FONTS[language] != "Noto Sans")) for word in words if word
     ]
-    # The Japanese headings with two digits differ from Pillow's in a few columns, but have its size and its ink.
-    alike = [
-        np.array_equal(ours, theirs)
-        or (
-            (language, sum(map(str.isdigit, word)), ours.shape) == ("jpn", 2, theirs.shape)
-            and (255 - ours).sum() == pytest.approx((255 - theirs).sum(), rel=0.005)
-        )
-        for word, (ours, theirs) in zip(filter(None, words), pairs, strict=True)
-    ]
-    assert np.mean(alike) >= 0.95
+    assert np.mean([np.array_equal(*pair) for pair in pairs]) >= 0.95
     assert all(abs(ours.shape[1] - theirs.shape[1]) <= 1 for ours, theirs in pairs)
 
 
-@given(st.text("abאבاب12٣ .,-+%!()[]\u0301\u2067\u2069\u202e\u202c", min_size=1, max_size=24))
-def test_shortening_the_text_does_not_change_its_order(text):
-    text = f"{text}."  # The library moves spaces at the end of a line, which are not drawn
-    codes, traits, order = np.array([*map(ord, text)], np.int32), np.zeros(MASK + 1, np.int64), np.arange(len(text))
-    traits[codes] = [traits_of(code) for code in codes.tolist()]
-    reorder(bidi_levels(codes, traits), order)
-    unmirrored = str.maketrans(")]", "([", "\u202e\u202c")
-    assert "".join(text[i] for i in order).translate(unmirrored) == get_display(text).translate(unmirrored)
+def test_the_digits_of_a_japanese_heading_are_japanese():
+    font = installed("Noto Sans CJK SC")
+    for text in "第10条", "第28条", "A10":
+        assert np.array_equal(line(text, font=font), by_pillow(text, font, 16))
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["named", "found"])
+@pytest.mark.parametrize("language", FONTS)
+def test_the_defaults_keep_the_words_of_the_declaration_apart(reference_data, language, is_named):
+    """In a strip, nothing is clipped or missing, and no two words look alike. Without spaces, letters count too."""
+    font, text = installed(FONTS[language]), unicodedata.normalize("NFC", declaration(reference_data, language))
+    text = "".join(char for char in text if unicodedata.category(char) != "Cf").replace("\u2010", "-")  # One shape
+    words = {word[start : start + 20] for word in text.split() for start in range(0, len(word), 20)}
+    words = sorted(words | set(re.findall("[\u3040-\ud7af]", text)))
+    options = {"mode": "pixels", "width": 320, "bs": len(words), "errors": "raise"}
+    pictures = images(loaders(words, font=font if is_named else None, **options).valid.one_batch())
+    assert len({picture.tobytes() for picture in pictures}) == len(pictures) == len(words) > 100
+
+
+def test_an_arabic_word_keeps_its_dots_unless_fitting_is_off():
+    options = {"width": 64, "height": 16, "font": installed("Noto Sans Arabic")}
+    assert render_text("في", **options).image != render_text("فى", **options).image
+    with pytest.raises(DataError, match="ink were clipped"):
+        render_text("في", **options, fit_fonts=False, errors="raise")
+
+
+def test_a_tall_letter_shrinks_alone_and_on_its_baseline():
+    plain, tall = (np.asarray(render_text(text, width=64, height=16, errors="raise").image) for text in ("x", "x Ẩ"))
+    assert np.array_equal(plain[:, :9], tall[:, :9]) and tall[11, 9:].min() < 255 == tall[12:].min()
+
+
+def test_a_fallback_draws_what_naming_it_would_and_is_announced(capsys):
+    font = installed("Noto Sans Tamil")
+    found, named = (render_text("மனிதப்", width=96, height=16, errors="raise", font=each) for each in (None, font))
+    assert found == named
+    assert loaders(["மனிதப்"]).fallbacks == (font,) and "'Noto Sans Tamil Regular'" in capsys.readouterr().err
+
+
+def test_an_urdu_word_is_not_torn_between_two_fonts():
+    word = "\u06a9\u06d2\u0644\u06cc\u06d2"
+    assert np.array_equal(line(word), line(word, font=installed("Noto Sans Arabic")))
+
+
+@pytest.mark.parametrize(
+    ("text", "drawn"), [("a\nb\r\nc", "a\nb\r\nc"), ("one\r\ntwo three", "one\r\ntwo "), ("mmmmm\nm", "mmmmm")]
+)
+def test_a_strip_shows_every_line_as_the_block_does(text, drawn):
+    image, shown = render_text(text, width=64 - 2 * text.startswith("m"), height=16)
+    assert shown == drawn and np.array_equal(cropped(image), cropped(images(loaders([drawn]).one_batch())[0]))
+
+
+def test_the_renderer_needs_neither_fastai_nor_torch():
+    """Its parent package does, so that is replaced by an empty one."""
+    script = """if True:
+        import sys, types, fastbunch
+        parent = sys.modules["fastbunch.rendered"] = types.ModuleType("fastbunch.rendered")
+        parent.__path__ = [fastbunch.__path__[0] + "/rendered"]
+        from fastbunch.rendered.renderer.images import render_text
+        assert render_text("a", width=16, height=16).image.getextrema()[0] < 128
+        print(*sys.modules)"""
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"fastai", "fastcore", "torch"} & set(modules)
+    assert all(name.startswith("fastbunch.rendered.renderer") for name in modules if "fastbunch.rendered." in name)
+
+
+MIXED = st.text("abאבاب12٣ .,-+%!()[]\u0301\u2066\u2067\u2068\u2069\u202b\u202e\u202c\u200d", min_size=1, max_size=24)
+SHAPER = Renderer(font_chain(None), [12], (1, 1, 16, 16)).shaper
+
+
+@given(st.lists(MIXED, min_size=1, max_size=3))
+def test_the_levels_give_the_order_of_the_whole_algorithm(texts):
+    texts = [f"{text}." for text in texts]  # The library moves spaces at the end of a line, which are not drawn
+    codes, zero = np.array([[*map(ord, text.ljust(25))] for text in texts], np.int32), np.zeros(len(texts), np.int64)
+    batch = SHAPER.begin(codes, np.array([*map(len, texts)]), zero, zero)
+    set_levels(batch, np.arange(len(texts)), SHAPER.traits)
+    unmirrored = str.maketrans(")]", "([", "\u202b\u202e\u202c\u200d")
+    for text, levels in zip(texts, batch.levels, strict=True):
+        reorder(levels[: len(text)], order := np.empty(len(text), np.uint32))
+        assert "".join(text[i] for i in order).translate(unmirrored) == get_display(text).translate(unmirrored)
 
 
 def test_lines_break_before_words_and_at_every_kind_of_newline():
@@ -153,7 +223,7 @@ def test_ink_left_of_the_first_letter_is_kept():
 
 def test_fallback_and_missing_glyphs(tmp_path):
     with pytest.warns(DataWarning, match=r"no font has a glyph for '猫' \(U\+732B\)"):
-        render_text("a 猫")
+        render_text("a 猫", fallback=False)
     font = boxes(tmp_path / "boxes.TTF", "猫")
     assert (
         np.array_equal(line("a", font=font), line("a"))
@@ -211,12 +281,12 @@ def test_memory_is_bounded_and_forgetting_changes_nothing():
         text = f"{text[:30]} שלום{chr(0x5D0 + number % 27) * (1 + number // 27)} سلام"
         assert np.array_equal(small.draw(text)[0], large.draw(text)[0])
         assert small.shaper.n_bytes < 15_000
-    assert large.shaper.n_bytes > 15_000 and "shaper" not in vars(pickle.loads(pickle.dumps(large)))
+    assert large.shaper.n_bytes > 15_000 and pickle.loads(pickle.dumps(large)).shaper.n_bytes == 0
 
 
 @given(st.text(max_size=60), st.integers(40, 150), st.integers(16, 60))
 def test_any_text_gives_the_image_of_what_is_said_to_be_drawn(text, width, height):
     with quietly():
-        image, drawn = render_text("a" + text, width=width, height=height)
+        image, drawn = render_text("a" + text, width=width, height=height, fallback=False)
         assert ("a" + text).startswith(drawn) and image.size == (width, height)
-        assert drawn == "a" + text or render_text(drawn, width=width, height=height).text == drawn
+        assert drawn == "a" + text or render_text(drawn, width=width, height=height, fallback=False).text == drawn
