@@ -7,12 +7,14 @@ import zlib
 from importlib import import_module
 
 import pytest
+from fastai.data.block import DataBlock
 from fastai.data.core import TfmdDL, TfmdLists
 from fastai.learner import Learner
 
 from fastbunch.cli import PIPELINES
 
 RELIED_ON = {
+    (DataBlock, "datasets"): 0x06A2B762,
     (Learner, "_do_fit"): 0xFE358395,
     (Learner, "_do_epoch_validate"): 0xF3A371B2,
     (Learner, "_do_one_batch"): 0x76611BDB,

@@ -44,6 +44,10 @@ def _encoded(backend: Tokenizer, batch: list[_Piece], spans: bool) -> tuple[np.n
         rows = encode([piece for piece, _, _ in batch], add_special_tokens=False)
     counts = np.array([len(row) for row in rows], np.int64)
     ids = np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32, counts.sum())
+    # Unigram and word-level models have the special tokens in their own vocabulary, and find them regardless.
+    if unknown := [token for token in map(backend.token_to_id, ("<unk>", "[UNK]")) if token is not None]:
+        special = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
+        ids[np.isin(ids, special)] = unknown[0]
     if not spans:
         return ids, counts
     places = np.fromiter(chain.from_iterable(chain.from_iterable(row.offsets for row in rows)), np.int32, 2 * len(ids))
@@ -75,7 +79,7 @@ def token_column(items: TextItemList, vocabulary: Vocabulary) -> tuple[np.ndarra
     if not len(items):
         return items.column("ids")
     work = partial(_tokenise, vocabulary.backend, np.uint16 if vocabulary.size <= 1 << 16 else np.int32)
-    return items.derive("text-tokens", [2, vocabulary.key], work, label="Tokenising").column("values")
+    return items.derive("text-tokens", [3, vocabulary.key], work, label="Tokenising").column("values")
 
 # %% ../../../nbs/api/language/08_tokens.ipynb #ec8bf169
 class _Texts:

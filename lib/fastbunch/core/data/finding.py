@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .naming import split_name, splits_of_paths
 from ..io.archives import ARCHIVES, COMPRESSED
-from ..io.columnar import parts_of
+from ..io.columnar import PART_BYTES, parts_of
 from ..io.paths import is_file, matches, status_of, suffix_of, walk
 from ..io.remote import Status
 from ..io.report import Report, cause
@@ -136,7 +136,7 @@ def _with_stamp(source: Source, status: Status | None) -> list[Found]:
         return [Found(source)]
     size, stamp = status[:2] if status else (source.data.data.nbytes, source.data._fingerprint)
     parts = [source]
-    if not source.is_found:
+    if size > PART_BYTES and not source.is_found:
         with suppress(ValueError):  # A damaged table is for its parser to report
             parts = parts_of(source, size)
     return [Found(part, size // len(parts), stamp) for part in parts]

@@ -180,7 +180,7 @@ def read_items(
         if found and all(each.stamp is not None for each in found):
             stamps = {name: stamp_of(name) for name in {name for names in beside for name in names}}
             ids = [
-                digest(f"{each.source._replace(data=None)[:]} {each.stamp} {[(name, stamps[name]) for name in names]}")
+                digest(f"{each.source.name} {each.source[2:4]} {each.stamp} {[(name, stamps[name]) for name in names]}")
                 for each, names in zip(found, beside, strict=True)
             ]
             asked = [each.name if each.data is None else each.data._fingerprint for each in given]

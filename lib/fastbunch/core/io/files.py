@@ -60,4 +60,5 @@ def passing_cache() -> Iterator[None]:
 
 def digest(data: object) -> str:
     "24 hexadecimal digits for plain `data`, the same on every machine."
-    return hashlib.blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=12).hexdigest()
+    text = data if isinstance(data, str) else json.dumps(data, sort_keys=True)
+    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest()

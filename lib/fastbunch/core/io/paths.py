@@ -37,8 +37,8 @@ def suffix_of(name: str) -> str:
     stem, suffix = os.path.splitext(name.lower())
     return os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
 
-# %% ../../../../nbs/api/core/io/06_paths.ipynb #4dbc7623
-_ARCHIVE_END = re.compile(rf"({'|'.join(map(re.escape, ARCHIVES))})(?=[/\\]|$)", re.IGNORECASE)
+# %% ../../../../nbs/api/core/io/06_paths.ipynb #f50fa1f0
+_ARCHIVE_END = re.compile(rf"\.(?i:{'|'.join(re.escape(suffix[1:]) for suffix in ARCHIVES)})(?=[/\\]|$)")
 
 
 def _own_status(name: str) -> Status:

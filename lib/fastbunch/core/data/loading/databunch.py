@@ -14,7 +14,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from fastai.data.block import DataBlock, TransformBlock
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, Datasets
+from fastcore.foundation import L
 
 from ..items import ItemList
 from ..mixing import concatenate
@@ -60,6 +61,13 @@ def _beside(splitter: DatasetSplitter, items: ItemList, second: ItemList) -> lis
         raise DataError("Nothing is left to train on: every training item has a held-out one in its group")
     return np.flatnonzero(is_free).tolist()
 
+# %% ../../../../../nbs/api/core/data/loading/09_databunch.ipynb #7991a9b3
+class _SplitBlock(DataBlock):
+    def datasets(self, source: ItemList, verbose: bool = False) -> Datasets:
+        train, valid = self.splitter(source)
+        items, splits = source[np.array(train + valid, np.int64)], [slice(len(train)), slice(len(train), None)]
+        return Datasets(items, self._combine_type_tfms(), splits=splits, dl_type=self.dl_type, n_inp=self.n_inp)
+
 # %% ../../../../../nbs/api/core/data/loading/09_databunch.ipynb #194bd474
 _DATABLOCK_OPTIONS = ("splitter", "get_x", "item_tfms", "batch_tfms")
 
@@ -99,7 +107,7 @@ class DataBunch(DataLoaders):
 
         with using_executor(reading.get("executor")):  # The block's heavy work runs there too
             items, second = cls.reader(source, **reading), None
-            if "splitter" not in declared:
+            if is_ours := "splitter" not in declared:
                 name = valid if isinstance(valid, str) and names_split(valid, items) else None
                 second = None if valid is None or name else cls.reader(valid, **reading)
                 splitter = DatasetSplitter(
@@ -111,9 +119,12 @@ class DataBunch(DataLoaders):
                     reason = f"all {len(sides[0]):,} items are related" if len(sides[0]) > 1 else "there is one item"
                     warnings.warn(f"Nothing is held out for validation, since {reason}", stacklevel=2)
                 declared["splitter"] = lambda _: sides
-            dls = DataBlock(blocks=block, **declared).dataloaders(items, bs=bs, seed=seed, **options)
+            dblock = (_SplitBlock if is_ours else DataBlock)(blocks=block, **declared)
+            dls = dblock.dataloaders(items, bs=bs, seed=seed, **options)
             if second is not None:
                 dls.loaders[1] = validation_loader(dls, second)
+        for loader in dls.loaders if is_ours else ():
+            loader.dataset.tls[0].splits = L(list(sides))
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
 
