@@ -1,85 +1,153 @@
-"""Music: the Nottingham tunes for speed, and those and the chorales for learning."""
+"""Music: Nottingham's tunes and the chorales for the 312 ids, and Freedoom's pieces for REMI."""
 
 import math
 import shutil
 import tarfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import symusic
 import torch
 from fastai.text.data import LMDataLoader
-from miditok import REMI, TokenizerConfig
+from miditok import REMI, TSD, TokenizerConfig
 
-from benchmarks.harness import compare, count_elements, fit_for, verdict
+from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
 from fastbunch.core.io.files import cache_folder
-from fastbunch.music import MusicDataBunch, MusicItemList, demo_items, music_learner, read_music
+from fastbunch.music import MusicDataBunch, TokenizeScore, demo_items, music_learner, read_music, read_scores
+from fastbunch.music.tokenizing.streams import tokens_of
 
 BS, BPTT = 64, 512
+FULL = {"use_programs": True, "use_tempos": True, "use_time_signatures": True}
 
 
 def prepare(data: Path, scratch: Path) -> Path:
-    with tarfile.open(data / "music" / "nottingham.tar.xz") as archive:
-        archive.extractall(scratch, filter="data")
-    return scratch / "nottingham"
+    for name in ("nottingham", "freedoom"):
+        with tarfile.open(data / "music" / f"{name}.tar.xz") as archive:
+            archive.extractall(scratch, filter="data")
+    return scratch
 
 
 def speed(folder: Path, device: str, rounds: int) -> list[bool]:
-    return _reading(folder, rounds) + _batches(folder, device, rounds)
+    tunes, band = folder / "nottingham", folder / "freedoom"
+    met = _reading(tunes, rounds) + _tokenising(band, rounds) + _batches(tunes, band, device, rounds)
+    return met + _same_ids(band) + _same_ids(tunes) + _round_trip(band)
 
 
 def _reading(folder: Path, rounds: int) -> list[bool]:
     files = sorted(folder.glob("*.mid"))
     # The nearest that REMI comes to our encoding: sixteenths, the piano's keys, no velocities.
-    config = TokenizerConfig(beat_res={(0, 32): 4}, use_velocities=False, use_pitchdrum_tokens=False)
-    default, alike = REMI(), REMI(config)
+    alike = REMI(TokenizerConfig(beat_res={(0, 32): 4}, use_velocities=False, use_pitchdrum_tokens=False))
 
     def cold() -> int:
         shutil.rmtree(cache_folder(), ignore_errors=True)
         return len(read_music(folder, n_workers=1))
 
+    peer = "MidiTok REMI, sixteenths, no velocities"
     contenders = {
         "read_music, cold cache": cold,
-        "MidiTok REMI, defaults": lambda: sum(bool(default.encode(path)) for path in files),
-        "MidiTok REMI, sixteenths, no velocities": lambda: sum(bool(alike.encode(path)) for path in files),
+        peer: lambda: sum(bool(alike.encode(path)) for path in files),
         "read_music, warm cache": lambda: len(read_music(folder)),
         "limit: reading the files' bytes": lambda: sum(bool(path.read_bytes()) for path in files),
     }
-    return compare("MIDI files to tokens", "files", contenders, {"MidiTok REMI, defaults": 12}, rounds)
+    return compare("Nottingham's MIDI files to the 312 ids", "files", contenders, {peer: 20}, rounds)
 
 
-def _batches(folder: Path, device: str, rounds: int) -> list[bool]:
-    dls = MusicDataBunch.from_source(folder, bs=BS, bptt=BPTT, valid_pct=0, device=device)
+def _tokenising(folder: Path, rounds: int) -> list[bool]:
+    files, ours, theirs = sorted(folder.glob("*.mid")), TokenizeScore("remi").vocab, REMI(TokenizerConfig(**FULL))
+
+    def cold() -> int:
+        shutil.rmtree(cache_folder(), ignore_errors=True)
+        return len(tokens_of(read_scores(folder, n_workers=1), ours))
+
+    peer = "MidiTok, the same ids, nothing written"
+    contenders = {
+        "read_scores and REMI, into a cold cache": cold,
+        peer: lambda: sum(bool(theirs.encode(path)) for path in files),
+        "limit: symusic parsing the files": lambda: sum(symusic.Score(path).tpq > 0 for path in files),
+    }
+    return compare("Freedoom's MIDI files to REMI's ids", "files", contenders, {peer: 30}, rounds)
+
+
+def _batches(tunes: Path, band: Path, device: str, rounds: int) -> list[bool]:
+    loaders = partial(MusicDataBunch.from_source, bs=BS, bptt=BPTT, valid_pct=0, device=device)
+    dls, remi = loaders(tunes), loaders(band, tokenizer="remi", velocity_shifts=(-2, 2), tempo_shifts=(-2, 2))
+    at_bars = loaders(band, tokenizer="remi", start_at_bar=True)
     tensors = [item.to_tensor() for item in dls.train_ds.items]
     peer = LMDataLoader(tensors, lens=[len(each) for each in tensors], bs=BS, seq_len=BPTT, shuffle=True, device=device)
-    batch = [part.cpu() for part in dls.one_batch()]
+    batch = torch.stack(dls.one_batch()).cpu()
     contenders = {
-        "dls.train, with positions and transposition": lambda: count_elements(dls.train),
+        "the 312 ids, with positions and transposition": lambda: count_elements(dls.train),
         "fastai LMDataLoader, with neither": lambda: count_elements(peer),
-        "limit: copying the three tensors": lambda: count_elements(
-            [part.to(device, copy=True) for part in batch] for _ in range(100)
-        ),
+        "limit: copying the three tensors": lambda: count_elements(batch.to(device, copy=True) for _ in range(100)),
     }
-    return compare(f"Batches of {BS}×{BPTT}", "tokens", contenders, {"fastai LMDataLoader, with neither": 25}, rounds)
+    met = compare(f"Batches of {BS}×{BPTT}", "tokens", contenders, {"fastai LMDataLoader, with neither": 45}, rounds)
+    contenders = {
+        "REMI, with all three shifts": lambda: count_elements(remi.train),
+        "the 312 ids": lambda: count_elements(dls.train),
+        "REMI, in rows that start at a bar": lambda: count_elements(at_bars.train),
+    }
+    return met + compare("The same from Freedoom's scores", "tokens", contenders, {"the 312 ids": 0.5}, rounds)
 
 
-def _trigrams(items: MusicItemList) -> Iterator[tuple[int, int, int]]:
+def _same_ids(folder: Path) -> list[bool]:
+    scores, n_files, met = read_scores(folder), len(list(folder.glob("*.mid"))), []
+    for kind in (REMI, TSD):
+        ours, theirs = TokenizeScore(kind.__name__), kind(TokenizerConfig(**FULL))
+        n_same = sum(ours(score).tolist() == theirs.encode(score.source).ids for score in scores)
+        met.append(n_same == n_files)
+        print(f"{kind.__name__}: MidiTok's ids for {n_same:,} of {n_files:,} files of {folder.name}: {verdict(met[-1])}")
+    return met
+
+
+def _notes(score: Any) -> Counter[tuple[float, int, int, int]]:
+    """The onset in quarter notes, the instrument, the pitch and the velocity of each note of a symusic score."""
+    notes: Counter[tuple[float, int, int, int]] = Counter()
+    for track in score.tracks:
+        table, program = track.notes.numpy(), -1 if track.is_drum else track.program
+        columns = (table["time"] / score.tpq, table["pitch"], table["velocity"])
+        notes.update((time, program, *rest) for time, *rest in zip(*(each.tolist() for each in columns), strict=True))
+    return notes
+
+
+def _round_trip(folder: Path) -> list[bool]:
+    """From a file to our ids to a MIDI file, against the notes that MidiTok keeps, as it rounds them."""
+    ours, theirs, n_kept, n_back = TokenizeScore("remi"), REMI(TokenizerConfig(**FULL)), 0, 0
+    for score in read_scores(folder):
+        kept = _notes(theirs.preprocess_score(symusic.Score(score.source)))
+        back = _notes(symusic.Score(ours.decode(ours(score)).to_midi(folder.parent / "back.mid")))
+        n_kept, n_back = n_kept + kept.total(), n_back + (kept & back).total()
+    met = n_back >= 0.99 * n_kept
+    print(f"Back with their onset, instrument, pitch and velocity bin: {n_back:,} of {n_kept:,} notes: {verdict(met)}")
+    return [met]
+
+
+def _trigrams(pieces: Iterable[list[int]]) -> Iterator[tuple[int, int, int]]:
     """Each token that validation scores, after the two before it."""
-    for item in items:
-        ids = [-1, *item.ids.tolist()]
-        yield from zip(ids, ids[1:], ids[2:], strict=False)
+    for ids in pieces:
+        yield from zip([-1, *ids], ids, ids[1:], strict=False)
 
 
-def trigram_loss(train: MusicItemList, valid: MusicItemList) -> float:
-    """Cross-entropy of a trigram model with Witten-Bell smoothing."""
-    grams = Counter(gram[start:] for gram in _trigrams(train) for start in range(3))
+def _pieces(items: Any, tokenizer: Any) -> list[list[int]]:
+    ids, starts, lengths = (items if tokenizer is None else tokens_of(items, tokenizer)).column("ids")
+    return [ids[start : start + length].tolist() for start, length in zip(starts, lengths, strict=True)]
+
+
+def trigram_loss(dls: Any) -> float:
+    """The validation loss of a trigram model with Witten-Bell smoothing."""
+    train, valid = (_pieces(loader.dataset.items, loader.tokenizer) for loader in dls.loaders)
+    grams: Counter[tuple[int, ...]] = Counter()
+    for trigram, count in Counter(_trigrams(train)).items():
+        grams.update({trigram[start:]: count for start in range(3)})
     totals: Counter[tuple[int, ...]] = Counter()
     kinds = Counter(gram[:-1] for gram in grams)
     for gram, count in grams.items():
         totals[gram[:-1]] += count
     losses = []
     for gram in _trigrams(valid):
-        chance = 1 / len(train.vocab)
+        chance = 1 / len(dls.vocab)
         for start in (2, 1, 0):
             if seen := totals[gram[start:-1]]:
                 chance = (grams[gram[start:]] + kinds[gram[start:-1]] * chance) / (seen + kinds[gram[start:-1]])
@@ -87,18 +155,30 @@ def trigram_loss(train: MusicItemList, valid: MusicItemList) -> float:
     return sum(losses) / len(losses)
 
 
+def _band(folder: Path, device: str) -> list[bool]:
+    torch.manual_seed(0)
+    dls = MusicDataBunch.from_source(folder, tokenizer="remi", bs=6, bptt=256, device=device)
+    with one_core():
+        epochs, loss = fit_for(music_learner(dls), 300)
+    trigram = trigram_loss(dls)
+    met = loss <= 0.8 * trigram
+    print(f"\nFreedoom in REMI after five minutes on one core: {loss:.3f} after {epochs:.1f} epochs")
+    print(f"That is {1 - loss / trigram:.0%} below a trigram's {trigram:.3f}; target 20%: {verdict(met)}", flush=True)
+    return [met]
+
+
 def learning(folder: Path, device: str) -> list[bool]:
     print("\nValidation loss after a minute of training, on all cores")
     met = []
-    for name, items, limit in [("chorales", demo_items(), 1.1), ("Nottingham", read_music(folder), math.inf)]:
+    for name, items, limit in [("chorales", demo_items(), 1.1), ("Nottingham", read_music(folder / "nottingham"), math.inf)]:
         for seed in range(3):
             torch.manual_seed(seed)
             dls = MusicDataBunch.from_source(items, bs=12, bptt=128, seed=seed, device=device)
             epochs, loss = fit_for(music_learner(dls), 60)
-            trigram = trigram_loss(dls.train_ds.items, dls.valid_ds.items)
+            trigram = trigram_loss(dls)
             met.append(loss <= limit and loss < trigram)
             print(
                 f"{name}, seed {seed}: {loss:.3f} after {epochs:.1f} epochs; trigram {trigram:.3f}: {verdict(met[-1])}",
                 flush=True,
             )
-    return met
+    return met + _band(folder / "freedoom", device)

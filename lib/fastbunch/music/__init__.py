@@ -4,17 +4,20 @@
 
 # %% auto #0
 __all__ = ['MusicBlock', 'MusicDataBunch', 'MusicItem', 'MusicItemList', 'MusicPreloader', 'MusicTransformer', 'MusicVocab',
-           'RandomTranspose', 'ToMusicItem', 'batch_position_tfm', 'demo_items', 'music_learner', 'read_music']
+           'RandomTranspose', 'ScoreItem', 'ScoreItemList', 'ToMusicItem', 'TokenizeScore', 'batch_position_tfm',
+           'demo_items', 'demo_scores', 'music_learner', 'read_music', 'read_scores']
 
 # %% ../../../nbs/api/music/00_package.ipynb #59579547
 from .block import MusicBlock, MusicDataBunch
+from .composing.band import demo_scores
 from .item import MusicItem
 from .learner import music_learner
-from .lists import MusicItemList
+from .lists import MusicItemList, ScoreItemList
 from .loader import MusicPreloader
 from .model import MusicTransformer
-from .readers import demo_items, read_music
-from .transforms import RandomTranspose, ToMusicItem, batch_position_tfm
+from .readers import demo_items, read_music, read_scores
+from .score_item import ScoreItem
+from .transforms import RandomTranspose, TokenizeScore, ToMusicItem, batch_position_tfm
 from .vocab import MusicVocab
 
 # %% ../../../nbs/api/music/00_package.ipynb #584d38cd
@@ -27,9 +30,14 @@ _all_ = [
     "MusicTransformer",
     "MusicVocab",
     "RandomTranspose",
+    "ScoreItem",
+    "ScoreItemList",
     "ToMusicItem",
+    "TokenizeScore",
     "batch_position_tfm",
     "demo_items",
+    "demo_scores",
     "music_learner",
     "read_music",
+    "read_scores",
 ]

@@ -8,58 +8,64 @@ __all__ = ['MusicBlock', 'MusicDataBunch']
 # %% ../../../nbs/api/music/12_block.ipynb #7884bc22
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from functools import wraps
 from typing import Any, Self
 
-from fastai.data.block import TransformBlock
+import numpy as np
 
+from ..core.data.loading.block import Block
 from ..core.data.loading.databunch import DataBunch
 from ..core.data.loading.runtime import Batch
 from ..core.io.files import FilePath
 from .item import MusicItem
-from .loader import MusicPreloader
-from .readers import read_music
-from .transforms import BatchFunctions, ToMusicItem
-from .vocab import MusicVocab
+from .lists import ScoreItemList
+from .loader import MusicOptions, MusicPreloader
+from .readers import read_music, read_scores
+from .score_item import ScoreItem
+from .transforms import BatchFunctions, ToMusicItem, ToScoreItem
 
-# %% ../../../nbs/api/music/12_block.ipynb #2c334c3f
-class MusicBlock(TransformBlock):
+# %% ../../../nbs/api/music/12_block.ipynb #f91b754a
+@dataclass(kw_only=True, eq=False, repr=False)
+class MusicBlock(MusicOptions, Block):
     "Music for a `DataBlock`. Alone, it makes next-token targets; beside a target block, one padded row a piece."
 
-    def __init__(
-        self,
-        *,
-        bptt: int = 70,  # Tokens in a row
-        y_offset: int = 1,  # How many tokens the targets are ahead of the inputs
-        backwards: bool = False,  # Read the music from its end
-        encode_position: bool = True,  # Give positions as a second input
-        transpose_range: tuple[int, int] | None = (-6, 5),  # In semitones, both included; None turns it off
-        transpose_p: float = 0.5,  # The chance that a shift is drawn for a training piece in an epoch
-        vocab: MusicVocab | None = None,  # The ids of the batches; the items' own if left out
-        preloader_cls: type[MusicPreloader] = MusicPreloader,  # A loader of your own
-        dl_tfms: Callable[..., Batch] | Sequence[Callable[..., Batch]] = (),  # Each is `f(batch)` or `f(batch, vocab)`
-    ) -> None:
-        if not (isinstance(preloader_cls, type) and issubclass(preloader_cls, MusicPreloader)):
-            raise TypeError(f"preloader_cls must be a subclass of MusicPreloader, not {preloader_cls!r}")
-        functions = [dl_tfms] if callable(dl_tfms) else dl_tfms
-        super().__init__(
-            type_tfms=ToMusicItem(vocab),
-            batch_tfms=BatchFunctions(functions) if functions else None,
-            dl_type=preloader_cls,
-            dls_kwargs={
-                "bptt": bptt,
-                "y_offset": y_offset,
-                "backwards": backwards,
-                "encode_position": encode_position,
-                "transpose_range": transpose_range,
-                "transpose_p": transpose_p,
-            },
-        )
+    preloader_cls: type[MusicPreloader] = MusicPreloader  # A loader of your own
+    dl_tfms: Callable[..., Batch] | Sequence[Callable[..., Batch]] = ()  # Each is `f(batch)` or `f(batch, vocab)`
 
-# %% ../../../nbs/api/music/12_block.ipynb #95ac4781
+    loader_type = MusicPreloader
+
+    def declare(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not (isinstance(self.preloader_cls, type) and issubclass(self.preloader_cls, MusicPreloader)):
+            raise TypeError(f"preloader_cls must be a subclass of MusicPreloader, not {self.preloader_cls!r}")
+        functions = [self.dl_tfms] if callable(self.dl_tfms) else self.dl_tfms
+        options = {each.name: getattr(self, each.name) for each in fields(MusicOptions)}
+        return {
+            "type_tfms": ToMusicItem(self.vocab) if self.tokenizer is None else ToScoreItem(),
+            "batch_tfms": BatchFunctions(functions) if functions else None,
+            "dl_type": self.preloader_cls,
+            "dls_kwargs": options,
+        }
+
+# %% ../../../nbs/api/music/12_block.ipynb #3d44390d
+class _ScoreBunch(DataBunch):
+    reader, block_type = read_scores, MusicBlock
+
+
 class MusicDataBunch(DataBunch):
     "Training and validation loaders for a music model."
 
     reader, block_type = read_music, MusicBlock
+
+    @classmethod
+    @wraps(vars(DataBunch)["from_source"].__func__)
+    def from_source(cls, source: object, **options: Any) -> Self:
+        if options.get("tokenizer") is not None:
+            dls = _ScoreBunch.from_source(source, **options)
+            return cls(*dls.loaders, path=dls.path, device=dls.device)
+        if isinstance(source, ScoreItemList):
+            raise ValueError('Scores need a tokenizer, such as tokenizer="remi"')
+        return super().from_source(source, **options)
 
     @classmethod
     def from_folder(
@@ -83,5 +89,7 @@ class MusicDataBunch(DataBunch):
     def empty(cls, **options: Any) -> Self:
         "Loaders without data, for a learner that only loads weights, predicts and generates."
         # fastai learns a pipeline's types from one item, so there has to be one at first.
-        one_note = MusicItem.from_npenc([[60, 4]], vocab=options.get("vocab"))
+        one_note: object = MusicItem.from_npenc([[60, 4]], vocab=options.get("vocab"))
+        if options.get("tokenizer") is not None:
+            one_note = ScoreItem(np.array([[0, 1, 60, 80, 0]], np.int32), np.zeros((1, 2), np.int32), 1)
         return cls.from_source(one_note, **{**options, "valid_pct": 0}).new_empty()

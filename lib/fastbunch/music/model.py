@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..core.data.loading.runtime import send
 from ..layers.transformer import CausalTransformer, Past
+from .tokenizing.tokenizer import ScoreTokenizer
 from .vocab import STANDARD_VOCAB, MusicVocab
 
 # %% ../../../nbs/api/music/13_model.ipynb #d7521557
@@ -34,10 +35,11 @@ class MusicTransformer(nn.Module):
 
     pitch_of: Tensor
     note_ids: Tensor
+    uses_every_parameter = False  # `music_learner` sets it, if the batches have positions
 
     def __init__(
         self,
-        vocab: MusicVocab | None = None,  # musicautobot's if left out
+        vocab: MusicVocab | ScoreTokenizer | None = None,  # `dls.vocab`; musicautobot's if left out
         *,
         width: int = 64,  # Of the embeddings and of each layer
         depth: int = 2,  # How many layers

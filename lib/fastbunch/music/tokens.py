@@ -8,8 +8,8 @@ __all__ = ['FIRST_TOKENS', 'npenc_to_ids', 'positions_of', 'check_ids', 'is_musi
 # %% ../../../nbs/api/music/03_tokens.ipynb #98c43f4f
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
+from ..core.data.kernels import kernel
 from ..core.io.report import DataError
 from .notes import SEPARATOR, as_integers
 from .vocab import MAX_DURATION, MusicVocab
@@ -18,9 +18,9 @@ from .vocab import MAX_DURATION, MusicVocab
 FIRST_TOKENS = {"merged": "xxbos", "melody": "xxmseq", "chords": "xxcseq"}
 
 
-@njit(cache=True)
+@kernel
 def _spell(npenc: np.ndarray, note_ids: np.ndarray, duration_ids: np.ndarray, sep_id: int, ids: np.ndarray) -> int:
-    "Write the pairs after the prefix of `ids`. Returns the first length that has no token, or 0."
+    "Write `npenc`, which is `(n, 2)`, after the prefix of `ids`. Returns the first length that has no token, or 0."
     for row in range(len(npenc)):
         pitch, length = npenc[row, 0], npenc[row, 1]
         if length > MAX_DURATION:
@@ -38,9 +38,10 @@ def npenc_to_ids(npenc: np.ndarray, vocab: MusicVocab, *, part: str = "merged", 
         raise DataError(f"a note of {length} sixteenths is longer than the longest token, d{MAX_DURATION}")
     return ids
 
-# %% ../../../nbs/api/music/03_tokens.ipynb #d27d93ab
-@njit(cache=True)
+# %% ../../../nbs/api/music/03_tokens.ipynb #cc3da8bf
+@kernel
 def _clock(ids: np.ndarray, steps_of: np.ndarray, sep_id: int) -> np.ndarray:
+    "A position for each of `ids`, which is `(n,)`. `steps_of` has an entry for each id of the vocabulary."
     positions, now = np.empty(len(ids), np.int64), 0
     for i in range(len(ids)):
         positions[i] = now
