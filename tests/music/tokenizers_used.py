@@ -21,7 +21,7 @@ OTHERS = {
     "structured": ("Structured", {}),
     "mmm": ("MMM", {"base_tokenizer": "REMI"}),
     "BPE": ("REMI", {}),
-    "Unigram": ("TSD", {}),
+    "Unigram": ("MMM", {"base_tokenizer": "TSD"}),
 }
 
 

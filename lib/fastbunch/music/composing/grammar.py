@@ -146,7 +146,13 @@ class Grammar:
         self.lexicon, self.followers, self.is_steady = tokenizer.lexicon, _followers(tokenizer), is_steady
         kinds, values = self.lexicon.kinds, self.lexicon.values
         self.programs = values[kinds == PROGRAM] if instruments is None else _programs(instruments, self.lexicon)
-        self.is_free = ((kinds != PROGRAM) | np.isin(values, self.programs)) & ((kinds != TEMPO) | (not is_steady))
+        barred = [
+            number
+            for number in np.flatnonzero(np.isin(self.lexicon.types, ("Program", "Pedal", "PedalOff")))
+            if int(self.lexicon.tokens[number].partition("_")[2]) not in self.programs
+        ]
+        self.is_free = (kinds != TEMPO) | (not is_steady)
+        self.is_free[barred] = False
         self.is_strike, self.is_release = np.isin(kinds, (PITCH, DRUM)), np.isin(kinds, (RELEASE, DRUM_RELEASE))
         self.is_note, is_drum = self.is_strike | (kinds == INTERVAL), np.isin(kinds, (DRUM, DRUM_RELEASE))
         self.is_for_drums = (~(self.is_note | self.is_release) | is_drum | (DRUM not in kinds)) & (kinds != INTERVAL)

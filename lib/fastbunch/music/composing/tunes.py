@@ -29,8 +29,7 @@ def allowed_next(ids: list[int], vocab: MusicVocab, may_end: bool) -> np.ndarray
     if ids[-2] == vocab.sep_idx:
         return np.r_[notes, vocab.sep_idx] if steps == MAX_DURATION else notes
     others = [vocab.sep_idx, vocab.bos_idx, vocab.eos_idx] if may_end else [vocab.sep_idx]
-    is_doubled = len(ids) > 3 and ids[-4] == ids[-2]
-    return np.r_[notes[vocab.pitch_of[notes] <= vocab.pitch_of[ids[-2]] - is_doubled], others]
+    return np.r_[notes[vocab.pitch_of[notes] <= vocab.pitch_of[ids[-2]]], others]
 
 # %% ../../../../nbs/api/music/composing/01_tunes.ipynb #34fea0e0
 def as_prompt(source: object, vocab: MusicVocab) -> MusicItem:

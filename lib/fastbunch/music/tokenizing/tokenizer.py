@@ -124,17 +124,17 @@ class MidiTokTokenizer(ScoreTokenizer):
         return digest([self.itos, json.dumps(self.tokenizer.to_dict(), sort_keys=True, default=sorted)])
 
     def encode(self, score: ScoreItem) -> tuple[np.ndarray, list[int]]:
-        sequence = self.tokenizer.encode(score.to_symusic(), encode_ids=False)
+        theirs, is_mmm = self.tokenizer, "Track_Start" in self.lexicon.ids
         if not self.is_merged:
-            return np.array(sequence.ids, np.int32), []
-        split, runs = self.tokenizer.config.encode_ids_split, [sequence]
-        if split != "no" and hasattr(self.tokenizer, "split_tokseq_per_track"):
-            runs = self.tokenizer.split_tokseq_per_track(sequence, keep_track_tokens=True)
+            return np.array(theirs.encode(score.to_symusic()).ids, np.int32), []
+        split, options = theirs.config.encode_ids_split, {"concatenate_track_sequences": False} if is_mmm else {}
+        encoded = theirs.encode(score.to_symusic(), encode_ids=False, **options)
+        runs = parts = encoded if is_mmm else [encoded]
         if split != "no":
-            runs = [run for part in runs for run in getattr(part, f"split_per_{split}s")()]
+            runs = [run for part in parts for run in getattr(part, f"split_per_{split}s")()]
         lengths = [len(run) for run in runs]
-        self.tokenizer.encode_token_ids(sequence)
-        return np.array(sequence.ids, np.int32), lengths
+        theirs.encode_token_ids(encoded)
+        return np.array([number for part in parts for number in part.ids], np.int32), lengths
 
     def decode(self, ids: npt.ArrayLike) -> ScoreItem:
         from miditok import TokSequence
@@ -143,7 +143,8 @@ class MidiTokTokenizer(ScoreTokenizer):
         names = [name for name in names if name not in self.tokenizer.special_tokens or name.startswith("Track_")]
         if "Track_Start" in self.lexicon.ids:  # MMM reads only whole tracks
             names = ["Track_Start"] * (names[:1] != ["Track_Start"]) + names + ["Track_End"]
-        return ScoreItem.from_symusic(self.tokenizer.decode(TokSequence(tokens=names)))
+        sequence = TokSequence(tokens=names, ids=[self.lexicon.ids[name] for name in names])
+        return ScoreItem.from_symusic(self.tokenizer.decode(sequence))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return type(self), (self.tokenizer,)
