@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['read_music', 'read_scores', 'demo_files', 'demo_items']
 
-# %% ../../../nbs/api/music/09_readers.ipynb #faa9ce17
+# %% ../../../nbs/api/music/09_readers.ipynb #a1f3296d
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -19,7 +20,7 @@ from ..core.data.reading import read_items
 from ..core.data.store import Record
 from ..core.io.limits import Limits
 from ..core.io.remote import StorageOptions
-from ..core.io.report import Errors, Report, cause
+from ..core.io.report import DataWarning, Errors, Report, cause
 from ..core.io.sources import Source
 from .formats.encoding import Choices, Encoder, Part, whole_score
 from .formats.pieces import KINDRED, SUFFIXES, Parsing, Piece, find_pieces, tell
@@ -28,8 +29,8 @@ from .item import MusicItem
 from .lists import MusicItemList, ScoreItemList, music_record, score_record
 from .vocab import STANDARD_VOCAB, MusicVocab
 
-# %% ../../../nbs/api/music/09_readers.ipynb #83c729fb
-_PARSER_VERSION = 2  # Raise this whenever the same file would give other records, so that caches are rebuilt
+# %% ../../../nbs/api/music/09_readers.ipynb #1e38738f
+_PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
 _Finish = Callable[[str, Piece, Report], list[Record]]
 _ONE_NOTE = bytes.fromhex("4d546864 00000006 0000 0001 0004 4d54726b 0000000b 00903c50 043c00 00ff2f00")
 
@@ -73,9 +74,11 @@ def _parse(finish: _Finish, parsing: Parsing, vocab: MusicVocab, source: Source,
 
 def _load_parsers(parse: Callable[[Source, Report], Iterator[Record]], sources: list[Source]) -> None:
     "Load music21 and the compiled code once, so that forked workers need not each do so."
-    if any(".krn" in source.name.lower() for source in sources):
+    suffixes = {source.suffix for source in sources}
+    if ".krn" in suffixes:
         import_module("fastbunch.music.formats.streams")
-    list(parse(Source("", _ONE_NOTE), Report()))
+    is_notation = suffixes <= {".musicxml", ".mxl", ".xml", ".abc", ".krn", ".npy"}  # Then MIDI's need not be compiled
+    list(parse(Source("a.abc", b"K:C\nC") if is_notation else Source("a.mid", _ONE_NOTE), Report()))
 
 
 def _read(list_type: type, source: object, parse: Any, key: list[Any], **options: Any) -> Any:
@@ -170,4 +173,6 @@ def demo_files() -> list[Path]:
 
 def demo_items() -> MusicItemList:
     "The Bach chorales that ship with music21."
-    return read_music(demo_files())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # A few have thirty-seconds, as the report says
+        return read_music(demo_files())

@@ -19,12 +19,14 @@ import symusic
 
 from ...core.io.arrays import parse_npy
 from ...core.io.columnar import COLUMNAR, columnar_rows, is_columnar
-from ...core.io.decoding import decoding
+from ...core.io.decoding import decode_text, decoding
 from ...core.io.limits import check_limit, limit
 from ...core.io.report import DataError, Report, announce, naming
 from ...core.io.sources import Source, as_source
 from ...core.io.tables import column_name
+from .abc import parse_abc, split_abc
 from .midi import is_midi, parse_midi
+from .musicxml import parse_musicxml
 from .score import Score, Timing
 from .writing import from_symusic
 from ..notes import Notes, Remark, from_npenc
@@ -78,11 +80,13 @@ def _file_pieces(data: bytes, suffix: str, parsing: Parsing) -> list[Loader]:
         return [partial(parse_midi, data)]  # Which will say what is wrong with it
     if suffix not in _FILES:
         raise DataError(f"not a music file; the formats are {', '.join(SUFFIXES)}")
-    from fastbunch.music.formats import streams as scores
-
     if suffix == ".abc":
-        return [partial(scores.parse_abc, tune) for tune in scores.split_abc(data)]
-    return [partial(scores.parse_kern if suffix == ".krn" else scores.parse_musicxml, data)]
+        return [partial(parse_abc, tune, repeats=parsing.repeats) for tune in split_abc(decode_text(data))]
+    if suffix == ".krn":
+        from fastbunch.music.formats.streams import parse_kern
+
+        return [partial(parse_kern, decode_text(data), repeats=parsing.repeats)]
+    return [partial(parse_musicxml, data, repeats=parsing.repeats)]
 
 
 def _object_pieces(data: Any, parsing: Parsing) -> list[Loader]:
@@ -93,9 +97,10 @@ def _object_pieces(data: Any, parsing: Parsing) -> list[Loader]:
     if isinstance(data, symusic.Score):
         return [partial(from_symusic, data)]
     if "music21" in sys.modules and isinstance(data, sys.modules["music21"].stream.Stream):
-        from fastbunch.music.formats.streams import stream_notes
+        from fastbunch.music.formats.streams import stream_score
 
-        return [partial(stream_notes, score) for score in getattr(data, "scores", [data])]  # An Opus has several
+        scores = getattr(data, "scores", [data])  # An Opus has several
+        return [partial(stream_score, score, repeats=parsing.repeats) for score in scores]
     if hasattr(data, "__array__"):
         return [partial(array_piece, np.asarray(data))]
     raise DataError(f"a {type(data).__name__} is not music; pass a path, MIDI bytes, a score, an array or a MusicItem")
