@@ -29,6 +29,7 @@ from fastbunch.music.formats.sheet import (
     perform,
     tempo_mark,
 )
+from ..notes import Remark
 
 # %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #80794899
 _BEATS = {"breve": 8, "whole": 4, "half": 2, "quarter": 1, "eighth": 0.5, "16th": 0.25, "32nd": 0.125}
@@ -134,6 +135,7 @@ class _PartReader(_Marks):
         self.drums = {each.get("id"): int(_number(each.findtext("midi-unpitched"))) - 1 for each in instruments}
         self.bars: list[Bar] = []
         self.full_bars: list[int] = []
+        self.resting = {0}  # The bars whose rest fits any length: an upbeat, and those that say so
         self.start, self.opens_next = 0, False
 
     def note(self, element: Element) -> None:
@@ -144,6 +146,8 @@ class _PartReader(_Marks):
             self.start, self.now = self.now, self.now + length
             self.bar.length = max(self.bar.length, self.now)
         if "cue" in children or "rest" in children:
+            if "rest" in children and children["rest"].get("measure") == "yes":
+                self.resting.add(len(self.bars))
             return
         staff = element.findtext("staff", "").strip() or "1"
         if is_drum := "pitch" not in children:
@@ -208,18 +212,25 @@ class _MeasureReader(_PartReader):
         keys = sorted(used | {(staff, False) for staff in silent})
         return Part(self.bars, {key: (self.program, key[1], self.name) for key in keys})
 
-# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #744d4b1d
-def _align(readers: list[_MeasureReader]) -> None:
+# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #29fbf093
+def _align(readers: list[_MeasureReader]) -> tuple[str, ...]:
+    "Settle the length of each bar, and say where the parts disagree."
+    overlong = []
     is_regular = all(reader.full_bars == readers[0].full_bars for reader in readers)
     for group in [readers] if is_regular and readers else [[reader] for reader in readers]:
-        for full_bar, *bars in zip(group[0].full_bars, *(reader.bars for reader in group), strict=True):
+        for index, full_bar in enumerate(group[0].full_bars):
+            bars = [reader.bars[index] for reader in group]
             length = max(bar.length for bar in [bar for bar in bars if bar.notes] or bars)
             if not any(bar.notes for bar in bars) and length in (0, 4 * QUARTER):  # A whole rest fills any bar
                 length = full_bar
             # A unit that does not fit a tuplet leaves a measure a little too long or too short.
             length = full_bar if abs(length - full_bar) < QUARTER // 32 else length
-            for bar in bars:
-                bar.length = length
+            for reader, bar in zip(group, bars, strict=True):
+                if length + QUARTER // 32 < bar.length <= full_bar and index not in reader.resting:
+                    overlong.append(index + 1)
+                else:
+                    bar.length = length
+    return tuple(Remark(f"in its measure {each}, a part rests longer than the others play") for each in overlong[:1])
 
 
 def _root(data: bytes) -> Element:
@@ -248,5 +259,5 @@ def parse_musicxml(data: bytes, *, repeats: bool = False) -> Score:
     for reader, elements in zip(readers, measures.values(), strict=True):
         for measure in elements:
             reader.measure(measure)
-    _align(readers)
-    return perform([reader.part() for reader in readers], repeats=repeats)
+    changes = _align(readers)
+    return perform([reader.part() for reader in readers], repeats=repeats, changes=changes)
