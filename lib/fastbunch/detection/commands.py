@@ -19,7 +19,7 @@ from .block import DetectionDataBunch
 from .data_commands import OWN_LIMITS, describe, find_work, prepare, read  # noqa: F401
 from .learner import DetectionLearner, detection_learner
 from .lists import DetectionItemList
-from .loader import THRESHOLD
+from .models.results import THRESHOLD
 
 # %% ../../../nbs/api/detection/13_commands.ipynb #37b8e0af
 _all_ = ["OWN_LIMITS", "describe", "find_work", "prepare", "read"]
@@ -45,8 +45,15 @@ def train(
     bs: int = 8,  # images in a batch
     size: str | None = None,  # one side, or WIDTHxHEIGHT; if left out, the images' shape up to 256, or 640 with --model
     fit: Fit = "stretch",  # "letterbox" keeps the aspect ratio
-    model: str | None = None,  # a name on the hub, a folder, or d_fine, deimv2, rt_detr or detr for a small new one
-    recipe: bool | None = None,  # mosaics, colour, zooming out and crops; if left out, only with --model
+    model: str | None = None,  # a name on the hub, a folder, or a family such as d_fine or rf_detr for a small new one
+    backbone: str | None = None,  # a timm name, a hub name or a folder to put the default head on, such as resnet18
+    freeze: bool = True,  # train only the head on --backbone
+    masks: bool = False,  # also learn each object's mask
+    keypoints: bool = False,  # also learn its keypoints
+    max_detections: int = 100,  # the most objects that are found in an image
+    balance: float = 0.0,  # repeat the images of any class that is in a smaller share of them than this
+    recipe: bool | None = None,  # mosaics, colour, zooming out and crops; if left out, only with --model or --backbone
+    deim: bool = False,  # give those DEIM's wide ranges
     flip: bool = True,  # mirror half of the training images; the built-in digits never are
     schedule: bool = True,  # follow DEIM's stages, with mixup, multi-scale training and a weight average
 ) -> list[Path]:
@@ -55,10 +62,14 @@ def train(
     items = read_items()
     flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
     shape = shape or _usual_size(items, 640 if model else 256)
-    augment = (model is not None if recipe is None else recipe) or "flip"  # A small new model learns less with more
+    is_augmented = bool(model or backbone or deim) if recipe is None else recipe
+    augment = ("deim" if deim else True) if is_augmented else "flip"
     options = {"size": shape, "fit": fit, "augment": augment, "flip": flips, **run.data_options}
-    dls = DetectionDataBunch.from_source(items, bs=bs, **options)
-    learn = detection_learner(dls, model, cbs=deim_schedule() if schedule else None)
+    dls = DetectionDataBunch.from_source(items, bs=bs, masks=masks, keypoints=keypoints, balance=balance, **options)
+    callbacks = deim_schedule() if schedule else None
+    learn = detection_learner(dls, model, backbone=backbone, max_detections=max_detections, cbs=callbacks)
+    if backbone and not freeze:
+        learn.freeze_to(1)
     written = run.fit(learn, epochs, f"images at {shape[1]}×{shape[0]}")
     shown = (dls.valid_ds if len(dls.valid_ds) else dls.train_ds).items[:6]
     return [*written, save_preview(learn.detect(shown), run.out / "sample.png", ncols=3, figsize=(12, 7))]
@@ -69,7 +80,7 @@ def predict(
     inputs: list[str],
     *,
     out: str = ".",  # folder for the results, in COCO's format, and for the pictures
-    threshold: float = THRESHOLD,  # the least score
+    threshold: float = THRESHOLD,  # the least score; if left out, the one that was best on validation
     draw: bool = False,  # also write each image with its boxes
 ) -> list[Path | str]:
     "Find the objects in each image or folder of `inputs`."

@@ -25,6 +25,7 @@ from ...core.data.loading.runtime import Batch
 from ...core.io.files import FilePath, atomic_write
 from ...core.io.options import check_choice, check_count
 from ...core.train.commands import unused_path
+from ...core.train.orders import Order
 from .layout import kind_of
 from .recipe import check_probability
 from .transforms import to_bytes, to_corners
@@ -81,7 +82,7 @@ def mix_batch(batch: Batch, ratio: float, max_boxes: int | None = None) -> Batch
 class DetectionMixUp(Callback):
     "Blends each image of some training batches with its neighbour, and merges their boxes."
 
-    order, run_valid = -4, False  # Before the callbacks that look at a batch
+    order, run_valid = Order.MIX_BATCH, False
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class DetectionMixUp(Callback):
         *,
         mixup_epochs: Window = (0, None),  # Epochs if int, fractions of the fit if float
         ratio: tuple[float, float] = (0.45, 0.55),  # The range of an image's own share
-        max_boxes: int | None = None,  # The most in a mixed image; its partner's last ones are dropped first
+        max_boxes: int | None = None,  # The most in a training image, mixed or not; a partner's last ones go first
     ) -> None:
         check_probability("mixup_prob", mixup_prob)
         if len(mixup_epochs) != 2:
@@ -101,6 +102,8 @@ class DetectionMixUp(Callback):
         self.mixup_prob, self.mixup_epochs, self.ratio, self.max_boxes = mixup_prob, mixup_epochs, ratio, max_boxes
 
     def before_batch(self) -> None:
+        if self.max_boxes is not None:  # Padding comes last. The index and the size are not per box.
+            self.learn.yb = tuple(y if i in (3, 4) else y[:, : self.max_boxes] for i, y in enumerate(self.yb))
         if not is_within(self.mixup_epochs, self.learn) or len(self.xb[0]) < 2:
             return
         rng = _step_rng(self.learn, 1)
@@ -141,7 +144,7 @@ def resize_batch(batch: Batch, shape: tuple[int, int], mode: Mode = "bilinear") 
 class MultiScale(Callback):
     "Gives each training batch one of a list of sizes."
 
-    order, run_valid = -2, False  # After mixup
+    order, run_valid = Order.RESIZE_BATCH, False
 
     def __init__(
         self,
@@ -195,7 +198,7 @@ class MultiScale(Callback):
 class SaveMixedBatches(Callback):
     "Saves the images of the first mixed batches as JPEGs, with yellow boxes. No file is overwritten."
 
-    order, run_valid = -1, False  # After the resizing
+    order, run_valid = Order.KEEP_BATCH, False
 
     def __init__(
         self,

@@ -14,10 +14,12 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from .recipe import LUMA, Scene, scaling
+from ...core.data.kernels import kernel
+from .recipe import LUMA, Fill, Scene, scaling
 from ..images import Size
 from ..item import DetectionItem
 from ..masks import draw_outline
+from ..pyramids import Levels
 
 # %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #6bb05222
 _SPARE: deque[np.ndarray] = deque(maxlen=4)
@@ -42,6 +44,109 @@ def recycled(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     weakref.finalize(owner, _SPARE.append, buffer)
     return owner.reshape(shape)
 
+# %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #ec37935a
+@kernel(inline="always")
+def _blend(first: np.uint32, second: np.uint32, weight: np.uint32) -> np.uint32:
+    "Two packed pixels as one, with `weight` 256ths of the second."
+    u, rest = np.uint32, np.uint32(256 - weight)
+    outer = u(u(first & u(0xFF00FF)) * rest + u(second & u(0xFF00FF)) * weight + u(0x800080))
+    green = u(u(first & u(0xFF00)) * rest + u(second & u(0xFF00)) * weight + u(0x8000))
+    return u(u(outer & u(0xFF00FF00) | green & u(0xFF0000)) >> u(8))
+
+
+@kernel(fastmath=True)
+def _pack(row: np.ndarray, color: np.ndarray, packed: np.ndarray) -> None:
+    "`3 * n` bytes as `n` packed pixels, after the float32 `(3, 4)` matrix `color` if that is not empty."
+    u, f = np.uint32, np.float32
+    if not len(color):
+        for x in range(len(packed)):
+            packed[x] = u(row[3 * x]) | u(row[3 * x + 1]) << u(8) | u(row[3 * x + 2]) << u(16)
+        return
+    (rr, rg, rb, r0), (gr, gg, gb, g0), (br, bg, bb, b0) = color[0], color[1], color[2]
+    for x in range(len(packed)):
+        r, g, b = f(row[3 * x]), f(row[3 * x + 1]), f(row[3 * x + 2])
+        red = np.int32(min(max(rr * r + rg * g + rb * b + r0, f(0)), f(255)))
+        green = np.int32(min(max(gr * r + gg * g + gb * b + g0, f(0)), f(255)))
+        blue = np.int32(min(max(br * r + bg * g + bb * b + b0, f(0)), f(255)))
+        packed[x] = u(red) | u(green) << u(8) | u(blue) << u(16)
+
+
+@kernel
+def _spread(packed: np.ndarray, columns: np.ndarray, weights: np.ndarray, line: np.ndarray) -> None:
+    "Blend into each pixel of `line` the one of `packed` that `columns` names, and the next."
+    following = packed[1:]
+    for x in range(len(line)):
+        line[x] = _blend(packed[columns[x]], following[columns[x]], weights[x])
+
+
+@kernel
+def _unpack(upper: np.ndarray, lower: np.ndarray, weight: np.uint32, row: np.ndarray) -> None:
+    "Blend two lines of `n` packed pixels into `3 * n` bytes."
+    for x in range(len(upper)):
+        pixel = _blend(upper[x], lower[x], weight)
+        row[3 * x], row[3 * x + 1], row[3 * x + 2] = np.uint8(pixel), np.uint8(pixel >> 8), np.uint8(pixel >> 16)
+
+# %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #09352ffd
+@kernel
+def _stretch(source: np.ndarray, back: tuple, area: tuple, color: np.ndarray, out: np.ndarray) -> None:
+    """Draw `source` into `area` of `out`; both are `(rows, 3 * columns)`.
+
+    A point of `out` lies at `x * back[0] + back[1]`, `y * back[2] + back[3]` in `source`, whose edges repeat."""
+    (left, top, right, bottom), height, width = area, len(source), source.shape[1] // 3
+    xs = np.minimum(np.maximum((np.arange(left, right) + 0.5) * back[0] + back[1] - 0.5, 0), width - 1)
+    first, last = int(min(xs[0], xs[-1])), min(int(max(xs[0], xs[-1])) + 2, width)
+    columns, weights = (xs - first).astype(np.uint32), ((xs - np.floor(xs)) * 256 + 0.5).astype(np.uint32)
+    packed, lines, held = np.zeros(last - first + 1, np.uint32), np.empty((2, len(xs)), np.uint32), np.full(2, -1)
+    for y in range(top, bottom):
+        place = min(max((y + 0.5) * back[2] + back[3] - 0.5, 0.0), height - 1.0)
+        upper, lower = int(place), min(int(place) + 1, height - 1)
+        for row in (upper, lower):
+            if held[row & 1] != row:
+                _pack(source[row, 3 * first :], color, packed[:-1])
+                _spread(packed, columns, weights, lines[row & 1])
+                held[row & 1] = row
+        _unpack(lines[upper & 1], lines[lower & 1], np.uint32((place - upper) * 256 + 0.5), out[y, 3 * left :])
+
+# %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #8736f9f8
+def _cover(out: np.ndarray, area: Sequence[int], color: Sequence[float]) -> None:
+    cv2.rectangle(out, (area[0], area[1]), (area[2] - 1, area[3] - 1), color, cv2.FILLED)
+
+
+def _mean(pixels: np.ndarray) -> tuple[float, ...]:
+    "The mean colour, from some 32 rows."
+    return tuple(cv2.mean(pixels[:: len(pixels) // 32 + 1])[:3])
+
+
+def _paint_upright(
+    scene: Scene, pyramids: Sequence[Levels], sizes: Sequence[Size], out: np.ndarray, fill: Fill
+) -> None:
+    tiles, (left, top, right, bottom), whole = [], scene.view, (0, 0, *out.shape[1::-1])
+    for ((a, _, x), (_, b, y), _), levels, (width, height) in zip(
+        scene.matrices.tolist(), pyramids, sizes, strict=True
+    ):
+        xs, ys = sorted([round(x + 1e-6), round(x + a * width + 1e-6)]), [round(y + 1e-6), round(y + b * height + 1e-6)]
+        area = max(xs[0], left), max(ys[0], top), min(xs[1], right), min(ys[1], bottom)
+        if area[0] < area[2] and area[1] < area[3]:
+            first_width, first_height = levels.sizes[0]
+            wanted = min(abs(a) * width, first_width) / 1.15, min(b * height, first_height) / 1.15
+            level = max(i for i, (w, h) in enumerate(levels.sizes) if w >= wanted[0] and h >= wanted[1])
+            source = levels[level]
+            across, down = source.shape[1] / width / a, source.shape[0] / height / b
+            tiles.append((source, (across, -x * across, down, -y * down), area))
+    mean, color = np.array(_mean(tiles[0][0] if tiles else pyramids[0][-1])), np.empty((0, 4), np.float32)
+    if scene.color is not None:
+        color = (scene.color * [1, 1, 1, LUMA @ mean] + [0, 0, 0, 0.5]).astype(np.float32)
+        mean = color[:, :3] @ mean + color[:, 3]
+    canvas = fill if isinstance(fill, tuple) else mean.tolist()
+    if scene.view != whole:
+        _cover(out, whole, (0, 0, 0) if fill is None else canvas)
+    if sum((area[2] - area[0]) * (area[3] - area[1]) for *_, area in tiles) != (right - left) * (bottom - top):
+        _cover(out, scene.view, canvas)
+    for source, back, area in tiles:
+        rows = np.ascontiguousarray(source).reshape(len(source), -1)
+        rows.flags.writeable = False  # As the cache's are, or the kernel would be compiled twice
+        _stretch(rows, back, area, color, out.reshape(len(out), -1))
+
 # %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #00fa82bf
 def _hull(matrix: np.ndarray, left: float, top: float, right: float, bottom: float) -> list[float]:
     xs, ys, _ = (matrix @ [[left, right, right, left], [top, top, bottom, bottom], [1, 1, 1, 1]]).tolist()
@@ -49,7 +154,12 @@ def _hull(matrix: np.ndarray, left: float, top: float, right: float, bottom: flo
 
 
 def _warp(
-    source: np.ndarray, matrix: np.ndarray, view: Sequence[int], out: np.ndarray, color: np.ndarray | None
+    source: np.ndarray,
+    matrix: np.ndarray,
+    view: Sequence[int],
+    out: np.ndarray,
+    color: np.ndarray | None,
+    is_black: bool = True,
 ) -> None:
     "Draw `source` into `view` of `out`. The matrix maps edges of pixels; OpenCV's map their centres."
     height, width = source.shape[:2]
@@ -66,7 +176,9 @@ def _warp(
     back = scaling(1, 1, -0.5 - x, -0.5 - y) @ inverse @ scaling(1, 1, left + 0.5, top + 0.5)
     how = back[:2], (right - left, bottom - top)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    if matrix[0, 1]:
+    if matrix[0, 1] and not is_black:
+        cv2.warpAffine(source, *how, target, flags, cv2.BORDER_TRANSPARENT)
+    elif matrix[0, 1]:
         cv2.add(target, cv2.warpAffine(source, *how, None, flags, cv2.BORDER_CONSTANT), target)
     else:
         cv2.warpAffine(source, *how, target, flags, cv2.BORDER_REPLICATE)
@@ -74,20 +186,30 @@ def _warp(
         cv2.transform(target, color, target)
 
 
-def paint(scene: Scene, pyramids: Sequence[list[np.ndarray]], sizes: Sequence[Size], out: np.ndarray) -> None:
-    "Draw the images of `scene`, whose own sizes are `sizes`, into `out`."
+def paint(scene: Scene, pyramids: Sequence[Levels], sizes: Sequence[Size], out: np.ndarray, fill: Fill = None) -> None:
+    "Draw the images of `scene`, whose own sizes are `sizes`, into `out`. `fill` is as `as_fill` returns it."
+    if scene.is_gentle:
+        return _paint_upright(scene, pyramids, sizes, out, fill)
     left, top, right, bottom = _hull(scene.matrices[0], 0, 0, *sizes[0])
     is_covered = max(left, top, out.shape[1] - right, out.shape[0] - bottom) < 0.25
-    if len(sizes) > 1 or not is_covered or scene.view != (0, 0, *out.shape[1::-1]):
-        out.fill(0)
-    color = scene.color
+    is_black, whole, color = fill in (None, (0, 0, 0)), (0, 0, *out.shape[1::-1]), scene.color
     if color is not None:
         grey = sum(LUMA @ cv2.mean(levels[-1])[:3] for levels in pyramids) / len(pyramids)
         color = color * [1, 1, 1, grey]
+    if len(sizes) > 1 or not is_covered or scene.view != whole:
+        if is_black:
+            out.fill(0)
+        else:
+            mean = np.array([*_mean(pyramids[0][-1]), 1])
+            _cover(
+                out, whole, fill if isinstance(fill, tuple) else (mean if color is None else color @ mean)[:3].tolist()
+            )
     for matrix, levels, (width, height) in zip(scene.matrices, pyramids, sizes, strict=True):
         across, down = math.hypot(*matrix[:2, 0]) * width, math.hypot(*matrix[:2, 1]) * height
-        level = next((each for each in levels if max(across / each.shape[1], down / each.shape[0]) > 0.7), levels[-1])
-        _warp(level, matrix @ scaling(width / level.shape[1], height / level.shape[0]), scene.view, out, color)
+        level = levels[next((i for i, (w, h) in enumerate(levels.sizes) if max(across / w, down / h) > 0.7), -1)]
+        _warp(
+            level, matrix @ scaling(width / level.shape[1], height / level.shape[0]), scene.view, out, color, is_black
+        )
 
 # %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #c592dbb4
 def paint_masks(scene: Scene, items: Sequence[DetectionItem], out: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from fastai.callback.core import Callback
 
 from ...core.io.files import FilePath
 from ...core.io.options import check_choice
+from ...core.train.orders import Order, is_lr_search
 from fastbunch.detection.augment.callbacks import (
     DetectionMixUp,
     Moment,
@@ -55,7 +56,7 @@ class AugmentationStages(Callback):
 class FlatCosine(Callback):
     "DEIM's learning rate, for `fit`."
 
-    order, run_valid = 60, False
+    order, run_valid = Order.SCHEDULE, False
 
     def __init__(self, flat_until: Moment, half_by: Moment) -> None:
         self.flat_until, self.half_by = flat_until, half_by
@@ -64,7 +65,7 @@ class FlatCosine(Callback):
         self.peaks = [hypers["lr"] for hypers in self.opt.hypers] if self.opt else []
 
     def before_batch(self) -> None:
-        if hasattr(self.learn, "param_scheduler") or hasattr(self.learn, "lr_finder"):
+        if hasattr(self.learn, "param_scheduler") or is_lr_search(self.learn):
             return
         n_steps = self.n_epoch * self.n_iter
         step, warmup = round(self.pct_train * n_steps), min(2000, n_steps / 10)
@@ -89,7 +90,7 @@ def deim_schedule(
     *,
     stages: tuple[Moment, Moment, Moment] | None = None,  # A, B and C, in place of the preset's
     mixup_prob: float = 0.5,  # The chance that a batch is mixed
-    max_boxes: int | None = None,  # The most in a mixed image
+    max_boxes: int | None = None,  # The most in a training image
     scale_range: tuple[float, float] = (0.75, 1.25),  # The least and greatest multiple of the block's size
     base_size_repeat: int | None = None,  # The preset's if left out
     ema_decay: float = 0.9999,  # Of the weight average

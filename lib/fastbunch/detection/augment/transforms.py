@@ -9,7 +9,7 @@ __all__ = ['ToDetectionItem', 'render', 'AugmentDetection', 'to_fractions', 'to_
 # %% ../../../../nbs/api/detection/augment/02_transforms.ipynb #8ea51bd9
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -18,9 +18,10 @@ from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
 from ...core.io.options import check_choice
+from ...core.io.paths import absolute, is_folder
 from ...core.io.report import DataError, naming
 from .pixels import move_keypoints, paint, paint_masks, recycled
-from .recipe import Fit, Recipe, as_size, draw_scene, view_of
+from .recipe import Fill, Fit, Recipe, as_fill, as_size, draw_scene, view_of
 from ..images import Size, load_pixels
 from ..item import DetectionItem, clip_boxes
 from ..lists import DetectionItemList, pack_detection
@@ -35,7 +36,7 @@ class ToDetectionItem(Transform):
     def encodes(self, thing: object) -> DetectionItem:
         if isinstance(thing, DetectionItem):
             return thing
-        if isinstance(thing, str | os.PathLike) and os.path.isdir(thing):
+        if isinstance(thing, str | os.PathLike) and is_folder(absolute(thing)):
             raise DataError(f"{os.fspath(thing)}: a folder is not an image")
         return DetectionItem(thing)
 
@@ -47,6 +48,7 @@ def render(
     fit: Fit,
     rng: np.random.Generator,
     mirror: Sequence[int],
+    fill: Fill = None,
 ) -> DetectionItem:
     "One item, or a mosaic of four, as an item of `size` without crowds."
     items = [item.select(~item.crowd) for item in items]
@@ -57,7 +59,7 @@ def render(
             pyramids.append(pyramid(load_pixels(item.picture, levels[0]), levels))
     scene = draw_scene(sizes, [clip_boxes(item.boxes, item.size)[0] for item in items], recipe, size, fit, rng)
     image, masks = np.empty((size[1], size[0], 3), np.uint8), None
-    paint(scene, pyramids, sizes, image)
+    paint(scene, pyramids, sizes, image, fill)
     if any(item.outlines for item in items):
         paint_masks(scene, items, masks := np.zeros((len(scene.kept), size[1], size[0]), np.uint8))
     n_points = max(0 if item.keypoints is None else item.keypoints.shape[1] for item in items)
@@ -74,9 +76,10 @@ def render(
 
 
 class AugmentDetection(Transform):
-    "DEIM's recipe for one training item. It draws from NumPy's global generator, as fastai's transforms do."
+    "The recipe for one training item. It draws from NumPy's global generator, as fastai's transforms do."
 
     split_idx = 0
+    fill: Fill = None
 
     def __init__(
         self,
@@ -84,21 +87,24 @@ class AugmentDetection(Transform):
         *,
         partners: Sequence[DetectionItem] | DetectionItemList = (),  # The training items; without them, no mosaic
         fit: Fit = "stretch",  # Or "letterbox"
+        augment: Literal[True, "deim"] = True,  # The gentle ranges, or DEIM's
+        fill: Fill = None,  # As for `DetectionBlock`
         mosaic: float = 0.5,  # This and the rest are probabilities
         color: float = 0.5,  # Of each change of colour
-        zoom_out: float = 0.5,  # Of a larger, black canvas
-        crop: float = 0.8,  # Of an IoU crop
+        zoom_out: float = 0.5,  # Of a larger canvas
+        crop: float = 0.8,  # Of a crop
         flip: float = 0.5,  # Of a horizontal flip
     ) -> None:
         check_choice("fit", fit, get_args(Fit))
+        check_choice("augment", augment, (True, "deim"))
         super().__init__()
-        self.size, self.fit, self.partners = as_size(size), fit, partners
-        self.recipe = Recipe(mosaic if len(partners) else 0, color, zoom_out, crop, flip)
+        self.size, self.fit, self.partners, self.fill = as_size(size), fit, partners, as_fill(fill)
+        self.recipe = Recipe(mosaic if len(partners) else 0, color, zoom_out, crop, flip, augment != "deim")
 
     def encodes(self, item: DetectionItem) -> DetectionItem:
         rng = np.random.default_rng(np.random.randint(2**31))
         items = [item, *(self.partners[i] for i in self.recipe.partners(len(self.partners), rng))]
-        return render(items, self.recipe, self.size, self.fit, rng, getattr(self.partners, "mirror", ()))
+        return render(items, self.recipe, self.size, self.fit, rng, getattr(self.partners, "mirror", ()), self.fill)
 
 # %% ../../../../nbs/api/detection/augment/02_transforms.ipynb #233a2f0d
 def to_fractions(boxes: np.ndarray, size: Size) -> np.ndarray:
@@ -115,18 +121,21 @@ def to_corners(boxes: np.ndarray, size: Size) -> np.ndarray:
 class EncodeDetection(ItemTransform):
     "An item as a uint8 image of one size, its boxes as fractions, and their labels."
 
+    fill: Fill = None
+
     def __init__(
         self,
         size: int | tuple[int, int] = 640,  # One side, or (height, width)
         *,
-        fit: Fit = "stretch",  # Or "letterbox", which keeps the aspect ratio between black bars
+        fit: Fit = "stretch",  # Or "letterbox", which keeps the aspect ratio between bars
         vocab: Sequence[str] | Mapping[str, Any] | None = None,  # Names, or names with their category ids
+        fill: Fill = None,  # The colour of the bars; black if left out
     ) -> None:
         check_choice("fit", fit, get_args(Fit))
         if vocab is not None and (isinstance(vocab, str) or not 0 < len(vocab) == len(set(map(str, vocab)))):
             raise ValueError(f"vocab must be a list of different names, not {vocab!r}")
         super().__init__()
-        self.size, self.fit = as_size(size), fit
+        self.size, self.fit, self.fill = as_size(size), fit, as_fill(fill)
         self.vocab = [] if vocab is None else [str(name) for name in vocab]
         self.category_ids = {str(name): number for name, number in vocab.items()} if isinstance(vocab, Mapping) else {}
         self.mirror: list[int] = []
@@ -151,7 +160,7 @@ class EncodeDetection(ItemTransform):
 
     def encodes(self, item: DetectionItem) -> tuple:
         known = item.select([name in self.vocab for name in item.names])
-        shown = render([known], Recipe(), self.size, self.fit, np.random.default_rng(0), ())
+        shown = render([known], Recipe(), self.size, self.fit, np.random.default_rng(0), (), self.fill)
         boxes = torch.tensor(to_fractions(shown.boxes, self.size), dtype=torch.float32)
         labels = torch.tensor([self.vocab.index(name) for name in shown.names], dtype=torch.int64)
         return torch.from_numpy(shown.image).permute(2, 0, 1), boxes, labels

@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
+from fastai.optimizer import Optimizer
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
+from ...core.data.loading.runtime import send
 from ...core.io.options import check_count
+from ...core.train.orders import Order, is_lr_search
 from ..augment.callbacks import Moment, check_moments, epoch_of
 from ..augment.recipe import check_probability
 
@@ -23,7 +26,7 @@ from ..augment.recipe import check_probability
 class WeightAverage(Callback):
     "Validates with, and ends a fit with, an exponential moving average of the weights."
 
-    order = 52  # After the recorder, and before the callbacks that save the best model
+    order = Order.AVERAGE_WEIGHTS
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class WeightAverage(Callback):
         self.is_swapped = wanted
 
     def before_train(self) -> None:
-        if hasattr(self.learn, "lr_finder"):
+        if is_lr_search(self.learn):
             return
         average = self._start()
         self._swap(False)
@@ -81,7 +84,10 @@ class WeightAverage(Callback):
         if self.must_rewind and self.best is not None:
             self.model.load_state_dict(self.best["model"])
             average.load_state_dict(self.best["average"])
-            self.opt.load_state_dict({**self.opt.state_dict(), "state": deepcopy(self.best["optimizer"])})
+            state = deepcopy(self.best["optimizer"])
+            if isinstance(self.opt, Optimizer):  # Unlike torch's, it would leave a checkpoint's tensors on the CPU
+                state = send(state, next(self.model.parameters()).device)
+            self.opt.load_state_dict({**self.opt.state_dict(), "state": state})
         self.must_rewind = False
 
     def before_validate(self) -> None:

@@ -32,6 +32,7 @@ class GridNet(nn.Module):
     "Maps images to `(batch, rows, columns, channels)`: for each cell a box in fractions, the logits, and its `parts`."
 
     parts = Parts()
+    n_classes: int
 
     def _add_heads(self, width: int, n_classes: int, parts: Parts) -> None:
         check_count("n_classes", n_classes)
@@ -90,6 +91,8 @@ class _Residual(nn.Module):
 
 class CenterNet(GridNet):
     "A small detector with random weights."
+
+    uses_every_parameter = True
 
     def __init__(
         self,
