@@ -1,17 +1,19 @@
-"""Detection on BCCD: DEIM's recipe at 640×640 for speed, and the default model and a small D-FINE for learning."""
+"""Detection: the recipe at 640×640 for speed; boxes on BCCD, masks on nuclei and keypoints on a mouse for learning."""
 
 import json
 import os
 import random
+import tarfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
+from fastai.callback.core import Callback, CancelFitException, CancelValidException
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -28,7 +30,10 @@ from fastbunch.detection import (
 )
 
 BS, SIZE = 16, 640
-EPOCHS, SMALL, SECONDS = 40, (192, 256), 120
+SMALL = 192, 256
+BOXES = {"seconds": 300, "backbone": "resnet18", "size": SMALL, "bs": 4}
+MASKS = {"seconds": 40, "masks": True, "size": 256, "bs": 4}
+KEYPOINTS = {"seconds": 20, "keypoints": True, "size": 128, "bs": 4}
 Data = tuple[Path, Path]  # BCCD, and a scratch folder
 
 
@@ -82,7 +87,7 @@ def _torchvision(items: DetectionItemList, vocab: list[str]) -> Iterable[Any]:
 
 
 def _ultralytics(items: DetectionItemList, vocab: list[str], scratch: Path) -> Iterable[Any]:
-    """Its own mosaic, affine, colour and flip, at this recipe's rates, from its RAM cache."""
+    """Its own mosaic, scaling, colour and flip, at this recipe's rates, from its RAM cache. Neither turns an image."""
     # Offline, with its reporting off and its settings in the scratch folder.
     for folder in ("images", "labels", "config/Ultralytics"):
         (scratch / folder).mkdir(parents=True)
@@ -102,7 +107,7 @@ def _ultralytics(items: DetectionItemList, vocab: list[str], scratch: Path) -> I
         boxes = np.c_[(item.boxes[:, :2] + item.boxes[:, 2:]) / 2, item.boxes[:, 2:] - item.boxes[:, :2]]
         rows = np.c_[[vocab.index(name) for name in item.names], boxes / [*item.size, *item.size]]
         np.savetxt(scratch / "labels" / f"{path.stem}.txt", rows, "%g")
-    config = get_cfg(overrides={"imgsz": SIZE, "cache": "ram", "mosaic": 0.5, "degrees": 10.0})
+    config = get_cfg(overrides={"imgsz": SIZE, "cache": "ram", "mosaic": 0.5})
     data = {"names": dict(enumerate(vocab)), "nc": len(vocab), "channels": 3}
     dataset = build_yolo_dataset(config, str(scratch / "images"), BS, data)
     return DataLoader(dataset, BS, shuffle=True, drop_last=True, collate_fn=dataset.collate_fn)
@@ -127,43 +132,89 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
             dls = DetectionDataBunch.from_source(items, as_float=False, **options)
             dls.one_batch()
         print(f"\nBCCD to a first batch, {state} cache: {time.perf_counter() - started:.2f} s", end="")
-    floats, uncached = (
-        DetectionDataBunch.from_source(items, **options, **each) for each in ({}, {"as_float": False, "cache_gb": 0})
+    floats, uncached, deim, threaded = (
+        DetectionDataBunch.from_source(items, **options, **{"as_float": False, **each})
+        for each in ({"as_float": True}, {"cache_gb": 0}, {"augment": "deim"}, {"num_threads": 2})
     )
     pillow, yolo = _torchvision(dls.train.items, dls.vocab), _ultralytics(dls.train.items, dls.vocab, scratch)
     images = dls.one_batch()[0]
-    copy = torch.empty_like(images)
-    names = "Pillow and torchvision v2", "ultralytics, RAM cache"
-    contenders = {
-        "fastbunch": lambda: _count(dls.train, target),
-        "fastbunch, decoding every time": lambda: _count(uncached.train, target),
-        names[0]: lambda: _count(pillow, target),
-        names[1]: lambda: _count(yolo, target),
-        "a copy of the bytes": lambda: len(copy.copy_(images)),
-    }
-    title = f"BCCD, batches of {BS} at {SIZE}×{SIZE}, the whole recipe"
-    met = compare(f"{title}, to uint8", "images", contenders, dict(zip(names, (12, 2), strict=True)), rounds)
-    contenders = {
-        "fastbunch": lambda: _count(floats.train, target),
-        names[0]: lambda: _count(pillow, target, as_float=True),
-        names[1]: lambda: _count(yolo, target, as_float=True),
-    }
-    compare(f"{title}, to float32", "images", contenders, {}, rounds)
-    return met
+    copy, title, peer = torch.empty_like(images), f"BCCD, batches of {BS} at {SIZE}×{SIZE}", "ultralytics, RAM cache"
+
+    def beside(what: str, ours: Any, name: str, theirs: Any, least: float | None, **more: Any) -> list[bool]:
+        as_float = ours is floats
+        contenders = {"fastbunch": lambda: _count(ours.train, target), name: lambda: _count(theirs, target, as_float)}
+        return compare(f"{title}, {what}", "images", contenders | more, {name: least} if least else {}, rounds)
+
+    met = beside("the default recipe, to uint8", dls, peer, yolo, 7, copying=lambda: len(copy.copy_(images)))
+    met += beside("the same without the image cache", uncached, peer, yolo, 1.5)
+    met += beside("the default recipe, to float32", floats, peer, yolo, None)
+    met += beside("DEIM's recipe, to uint8", deim, "Pillow and torchvision v2", pillow, 12)
+    return [*met, two_threads(dls, threaded, target, rounds)]
 
 
-def trial(items: DetectionItemList, seed: int, device: str, callbacks: bool, augment: bool | str) -> list[float]:
-    """AP, AP50 and CPU seconds. The test split is first seen after training, so no epoch is chosen by it."""
+def two_threads(one: Any, two: Any, device: torch.device, rounds: int) -> bool:
+    def seconds(dls: Any) -> float:
+        started = time.perf_counter()
+        _count(dls.train, device)
+        return time.perf_counter() - started
+
+    ratios = sorted(seconds(one) / seconds(two) for _ in range(rounds))
+    is_met = median(ratios) >= 1.6
+    print(f"\nTwo threads against one: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); target 1.6: {verdict(is_met)}")
+    return is_met
+
+
+class Budget(Callback):
+    """Skips validation and, given `seconds`, spreads one cycle over that much CPU time."""
+
+    order, run_valid = -1, False  # Before the scheduler reads `pct_train`
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds, self.started = seconds, time.process_time()
+
+    def before_batch(self) -> None:
+        if self.seconds:
+            self.learn.pct_train = min((time.process_time() - self.started) / self.seconds, 1.0)
+            if self.pct_train == 1:
+                raise CancelFitException
+
+    def before_validate(self) -> None:
+        raise CancelValidException
+
+
+def trial(
+    items: DetectionItemList,
+    split: str,
+    seed: int,
+    *,
+    seconds: float | None = None,
+    epochs: int = 10_000,
+    backbone: Any = None,
+    **options: Any,
+) -> dict[str, float]:
+    """The metrics on `split`, which is first seen after training. For "test", training has "val" too."""
     torch.manual_seed(seed)
-    options = {"bs": 8, "size": SMALL, "valid_pct": 0, "seed": seed, "augment": augment, "device": device}
     with one_core():
-        started = time.process_time()
-        dls = DetectionDataBunch.from_source(items, **options)
-        learn = detection_learner(dls, cbs=deim_schedule() if callbacks else None)
+        dls = DetectionDataBunch.from_source(items, seed=seed, valid_pct=0 if split == "test" else 0.1, **options)
+        learn = detection_learner(dls, backbone=backbone)
         with learn.no_bar(), learn.no_logging():
-            learn.fit_one_cycle(EPOCHS)
-            seconds = time.process_time() - started
-            return [*learn.validate(dl=dls.test_dl(items.split("test")))[1:], seconds]
+            learn.fit_one_cycle(epochs, cbs=Budget(seconds))
+            values = learn.validate(dl=dls.test_dl(items.split(split)))[1:]
+    return {metric.name: value for metric, value in zip(learn.metrics, values, strict=True)}
+
+
+def three_seeds(title: str, targets: dict[str, float], *arguments: Any, **options: Any) -> tuple[float, list[bool]]:
+    """Prints the mean and the range of each metric. Gives the mean AP, and whether each target was met."""
+    runs, met = [trial(*arguments, seed, **options) for seed in range(3)], []
+    print(f"\n{title}")
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        line = f"  {name} {mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+        if name in targets:
+            met.append(mean(values) >= targets[name])
+            line += f"   target {targets[name]}: {verdict(met[-1])}"
+        print(line, flush=True)
+    return mean(run["AP"] for run in runs), met
 
 
 def small_d_fine(items: DetectionItemList, device: str) -> bool:
@@ -181,23 +232,21 @@ def small_d_fine(items: DetectionItemList, device: str) -> bool:
 
 
 def learning(data: Data, device: str) -> list[bool]:
-    items, met = read_detection(data[0]), []
-    print(f"\nThe default model, {EPOCHS} epochs on BCCD's trainval at {SMALL[1]}×{SMALL[0]}, scored on its test split")
-    for name, callbacks, augment in [
-        ("The callbacks, with flips", True, "flip"),
-        ("No callbacks, with flips", False, "flip"),
-        ("The callbacks, with the block's whole recipe", True, True),
+    (bccd, scratch), sets = data, {}
+    for name in ("nuclei", "mouse"):
+        with tarfile.open(bccd.with_name(f"{name}.tar")) as archive:
+            archive.extractall(scratch, filter="data")
+        sets[name] = read_detection(scratch / name)
+    items, scores = read_detection(bccd), {}
+    for augment in ("flip", True, "deim"):
+        options = {"epochs": 12, "size": SMALL, "bs": 8, "augment": augment, "device": device}
+        scores[augment], _ = three_seeds(f"BCCD's val, from scratch, 12 epochs, augment={augment!r}", {}, items, "val", **options)
+    met = [scores[True] >= scores["flip"]]
+    print(f"The default recipe does no worse than flips: {verdict(met[0])}")
+    for title, targets, source, split, options in [
+        ("BCCD's test, on ResNet-18", {"AP": 0.6, "AP50": 0.9}, items, "test", BOXES),
+        ("Masks of nuclei, from scratch", {"mask_AP50": 0.6}, sets["nuclei"], "val", MASKS),
+        ("Keypoints of a mouse, from scratch", {"keypoint_AP50": 0.7}, sets["mouse"], "val", KEYPOINTS),
     ]:
-        runs = [trial(items, seed, device, callbacks, augment) for seed in range(3)]
-        ap, ap50, seconds = zip(*runs, strict=True)
-        each = ", ".join(f"{a:.3f}/{b:.3f}" for a, b in zip(ap, ap50, strict=True))
-        print(
-            f"{name}: AP {mean(ap):.3f}, AP50 {mean(ap50):.3f} ({each}), at most {max(seconds):.0f} s of CPU",
-            flush=True,
-        )
-        if not met:
-            met = [mean(ap) >= 0.52, mean(ap50) >= 0.87, max(seconds) <= SECONDS]
-            print(
-                "Targets AP 0.52: {}; AP50 0.87: {}; {} s: {}".format(*map(verdict, met[:2]), SECONDS, verdict(met[2]))
-            )
+        met += three_seeds(f"{title}, {options['seconds']} s of CPU", targets, source, split, device=device, **options)[1]
     return [*met, small_d_fine(items, device)]

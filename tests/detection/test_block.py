@@ -6,11 +6,11 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import Datasets
 from fastai.data.transforms import Normalize
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from detection.making import COLORS, painted, with_extras, write_coco, write_voc
-from fastbunch import DataError, DataWarning
+from fastbunch import DataError, DataWarning, mix
 from fastbunch.detection import (
     AugmentDetection,
     DetectionBlock,
@@ -22,8 +22,10 @@ from fastbunch.detection import (
     read_detection,
 )
 from fastbunch.detection.augment.callbacks import mix_batch, resize_batch
+from fastbunch.detection.augment.pixels import paint
 from fastbunch.detection.augment.recipe import Recipe, _iou_crop, draw_scene
 from fastbunch.detection.augment.transforms import to_corners
+from fastbunch.detection.pyramids import pyramid
 from helpers import same_batches
 
 CHANNELS = {name: color.index(255) for name, color in COLORS.items()}
@@ -50,9 +52,11 @@ def scenes():
     shape=st.sampled_from([None, (64, 96), (128, 128)]),
     ratio=st.sampled_from([None, 0.45]),
     seed=st.integers(0, 10_000),
+    augment=st.sampled_from([True, "deim"]),
 )
-def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, shape, ratio, seed):
-    dls = bunch(scenes, size=size, fit=fit, color=0, seed=seed, masks=True, keypoints=True, areas=True, **chances)
+def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, shape, ratio, seed, augment):
+    extras = {"masks": True, "keypoints": True, "areas": True}
+    dls = bunch(scenes, size=size, fit=fit, color=0, seed=seed, augment=augment, **extras, **chances)
     batch = dls.one_batch()
     batch = mix_batch(batch, ratio) if ratio else batch
     images, boxes, labels, weights, _, _, masks, keypoints, areas = resize_batch(batch, shape) if shape else batch
@@ -71,12 +75,12 @@ def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, 
         x, y, is_seen = keypoints[row, column, 0].numpy() * [*size, 1]
         assert not is_seen or plane[min(int(y), size[1] - 1), min(int(x), size[0] - 1)] > 0.8 * weight
         n_checked += 1
-    assert n_checked or chances["zoom_out"] or chances["crop"] or chances["mosaic"]
+    assume(n_checked)  # Hypothesis draws again, and fails the test if it seldom finds a box that is large enough
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox"])
 def test_nothing_painted_lies_outside_a_box_and_boxes_are_tight(fit):
-    dls = bunch([painted(seed) for seed in range(16)], size=128, fit=fit, color=0, crop=0)
+    dls = bunch([painted(seed) for seed in range(16)], size=128, fit=fit, color=0, crop=0, augment="deim")
     for images, boxes, labels, *_ in dls.train:
         for image, own, names in zip(images.numpy(), boxes.numpy(), labels.tolist(), strict=True):
             is_painted = image > 0.7
@@ -92,7 +96,8 @@ def test_nothing_painted_lies_outside_a_box_and_boxes_are_tight(fit):
 
 
 def test_colour_changes_pixels_but_no_target_and_no_black_bar(scenes):
-    plain, colored = (bunch(scenes, color=p, fit="letterbox", size=(32, 128)).one_batch() for p in (0, 1))
+    options = {"fit": "letterbox", "size": (32, 128), "augment": "deim"}
+    plain, colored = (bunch(scenes, color=p, **options).one_batch() for p in (0, 1))
     assert same_batches([plain[1:]], [colored[1:]]) and (plain[0] != colored[0]).flatten(1).any(1).all()
     assert not colored[0][..., 0].any()
 
@@ -130,7 +135,7 @@ def test_a_flip_swaps_left_and_right_keypoints(tmp_path):
 
 
 def test_a_mosaic_has_one_size_and_one_id_for_each_image(scenes):
-    batch = bunch(scenes, mosaic=1).one_batch()
+    batch = bunch(scenes, mosaic=1, augment="deim").one_batch()
     assert batch[5].tolist() == scenes[batch[4].numpy()].sizes.tolist() and (batch[2] >= 0).sum(1).max() > 4
     assert all(each["orig_size"].shape == (2,) and each["image_id"].shape == (1,) for each in original_layout(batch)[1])
 
@@ -140,7 +145,7 @@ def test_shrinking_keeps_thin_lines():
     lines[:, 4::8] = 255
     item = DetectionItem(lines, [[0, 0, 256, 256]], ["lines"])
     for _ in range(8):
-        shown = AugmentDetection(256, color=0, zoom_out=1, crop=0)(item, split_idx=0)
+        shown = AugmentDetection(256, augment="deim", color=0, zoom_out=1, crop=0)(item, split_idx=0)
         left, top, right, bottom = shown.boxes[0].round().astype(int)
         row = shown.image[(top + bottom) // 2, left:right, 0].astype(int)
         assert np.convolve(row, np.ones(-(-len(row) // 32) + 1), "valid")[1:-1].min() > 20
@@ -159,11 +164,11 @@ def test_images_without_boxes_and_classes_outside_the_vocabulary():
 @pytest.mark.parametrize("budget", [0, 3e-5, 1])
 def test_the_cache_keeps_to_its_budget_and_changes_nothing(tmp_path, cache, budget):
     items = read_detection(write_voc(tmp_path, [painted(seed) for seed in range(8)]), n_workers=0)
-    dls = bunch(items, size=48, cache_gb=budget)
+    dls = bunch(items, size=48, augment="deim", cache_gb=budget)
     batches = list(dls.train)
-    files = list(cache.glob("detection-pixels*.npz"))
+    files = list(cache.glob("detection-pixels*/*.npz"))
     assert len(files) == bool(budget) and sum(np.load(file)["pixels"].nbytes for file in files) <= budget * 1e9
-    assert same_batches(batches, bunch(items, size=48, cache_gb=0).train)
+    assert same_batches(batches, bunch(items, size=48, augment="deim", cache_gb=0).train)
     (tmp_path / "JPEGImages/scene007.png").unlink()
     if budget == 1:
         assert len(list(dls.train)) == 2
@@ -238,6 +243,9 @@ def test_fastais_transforms_take_effect_or_are_refused(scenes):
         {"size": (1, 2, 3)},
         {"fit": "pad"},
         {"crop": 2},
+        {"fill": 256},
+        {"fill": "red"},
+        {"balance": 2},
         {"cache_gb": -1},
         {"vocab": "ab"},
         {"masks": True},
@@ -248,3 +256,84 @@ def test_fastais_transforms_take_effect_or_are_refused(scenes):
 def test_bad_options_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         bunch([painted(0)], **bad)
+
+
+def flat(color, name="a", size=48):
+    return DetectionItem(np.full((size, size, 3), color, np.uint8), [[8, 8, 20, 20]], [name])
+
+
+@pytest.mark.parametrize("augment", [True, "deim"])
+def test_the_fill_covers_the_canvas_and_the_bars(augment):
+    def colors(**options):
+        items = [flat((200, 100, 50))] * 8
+        images = bunch(items, bs=8, color=0, zoom_out=1, augment=augment, as_float=False, **options).one_batch()[0]
+        return set(map(tuple, images.permute(0, 2, 3, 1).reshape(-1, 3).tolist()))
+
+    bars = {"fit": "letterbox", "size": (32, 96)}
+    assert ((0, 0, 0) in colors()) == (augment == "deim") and (0, 0, 0) in colors(fill="black") & colors(**bars)
+    assert colors(fill="mean", **bars) == {(200, 100, 50)}
+    assert (1, 2, 3) in colors(fill=(1, 2, 3)) and (0, 0, 0) not in colors(fill=114, **bars)
+
+
+def test_the_gentle_recipe_keeps_scales_and_drops_only_slivers():
+    rng, boxes = np.random.default_rng(0), np.array([[0.0, 0, 30, 30], [40, 40, 60, 60], [80, 50, 100, 70]])
+    fates, owners = set(), set()
+    for n in [1, 4] * 100:
+        scene = draw_scene([(100, 100)] * n, [boxes] * n, Recipe(1, 0, 0.5, 0.8, 0, True), (100, 100), "stretch", rng)
+        scales = scene.matrices[:, [0, 1], [0, 1]]
+        assert 1 / 1.301 < scales.min() and scales.max() < 1.301
+        whole = (boxes.reshape(3, 2, 2) * scales[:, None, None] + scene.matrices[:, None, None, :2, 2]).reshape(-1, 2, 2)
+        visible = np.diff(whole.clip(0, 100), axis=1).prod(2)[:, 0] / np.diff(whole, axis=1).prod(2)[:, 0]
+        assert scene.kept.tolist() == np.flatnonzero(visible >= 0.25).tolist()
+        fates |= set(np.digitize(visible, [1e-6, 0.25, 0.999]))
+        owners |= set(scene.owners)
+    assert fates == owners == {0, 1, 2, 3}
+
+
+def test_the_kernel_draws_what_opencv_does():
+    rng = np.random.default_rng(0)
+    for size in [(64, 48), (31, 50), (2, 1)] * 8:
+        levels = pyramid(rng.integers(64, 192, (*size[::-1], 3), dtype=np.uint8), [size] * 3)
+        scene = draw_scene([size], [np.empty((0, 4))], Recipe(0, 1, 1, 1, 0.5, True), (70, 50), "stretch", rng)
+        ours, theirs = np.empty((2, 50, 70, 3), np.uint8)
+        paint(scene, [levels], [size], ours, (9, 9, 9))
+        paint(scene._replace(is_gentle=False), [levels], [size], theirs, (9, 9, 9))
+        assert np.abs(ours.astype(int) - theirs).max() <= 3
+
+
+def test_a_crop_is_made_from_more_detail_than_the_output_has(monkeypatch):
+    stripes = np.zeros((400, 400, 3), np.uint8)
+    stripes[:, np.arange(400) % 14 < 7] = 255  # A pair is 2.2 pixels wide at the output's size
+
+    def contrast():
+        items = [DetectionItem(stripes, [[0, 0, 400, 400]], ["a"])] * 8
+        return bunch(items, bs=8, crop=1, color=0, mosaic=0, zoom_out=0).one_batch()[0].std(3).max()
+
+    detailed = contrast()
+    monkeypatch.setattr(Recipe, "detail", 1.0)
+    assert detailed > 1.2 * contrast()
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_mixture_gives_the_datasets_index_and_partners_that_it_draws(slow):
+    lists = [read_detection([flat(first + i, name) for i in range(4)]) for first, name in [(10, "a"), (50, "b"), (90, "c")]]
+    options = {"color": 0, "as_float": False, "item_tfms": (lambda item: item) if slow else None}
+    dls = bunch(mix(lists, [3, 1, 0]), mosaic=0, **options)
+    rows = [(image[0, 32, 32], i) for batch in dls.train for image, i in zip(batch[0], batch[4].tolist(), strict=True)]
+    assert all(grey == dls.train.items[i].image[0, 0, 0] for grey, i in rows) and sum(i < 4 for _, i in rows) == 9
+    assert all(batch[0].max() < 90 for batch in bunch(mix(lists, [3, 1, 0]), mosaic=1, **options).train)
+
+
+def test_rare_classes_are_repeated_in_training_only():
+    items = read_detection([flat(i, "rare" if i == 0 else "common", 24) for i in range(16)])
+    dls = bunch(items, bs=1, size=16, balance=9 / 16, augment=False)
+    assert np.bincount([batch[4].item() for batch in dls.train]).tolist() == [3] + [1] * 15
+    assert len(dls.test_dl(items)) == 16
+    mixed = bunch(mix([items[:8], items[8:]]), bs=1, size=16, balance=9 / 16, augment=False)
+    counts = np.bincount([batch[4].item() for _ in range(5) for batch in mixed.train])
+    assert counts[0] == pytest.approx(12, abs=1) and counts[8:].sum() == pytest.approx(40, abs=1)
+
+
+def test_threads_build_the_same_batches(scenes):
+    options = {"bs": 2, "size": 96, "masks": True, "keypoints": True}
+    assert same_batches(list(bunch(scenes, **options).train), bunch(scenes, num_threads=3, **options).train)

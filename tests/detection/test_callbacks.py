@@ -25,6 +25,7 @@ from fastbunch.detection import (
     original_layout,
 )
 from fastbunch.detection.augment.callbacks import mix_batch, resize_batch, scale_list
+from fastbunch.detection.models.model import layout_for
 from helpers import same_batches
 
 
@@ -123,6 +124,12 @@ def test_the_cap_keeps_an_images_own_boxes_first():
     assert all(torch.equal(capped[i], whole[i][:, :5]) for i in (1, 2, 3, 6))
 
 
+def test_the_cap_holds_for_batches_that_are_not_mixed():
+    seen = watch(bunch(masks=True, areas=True), DetectionMixUp(0, max_boxes=1))
+    for (_, capped, _), whole in zip(seen, bunch(masks=True, areas=True).train, strict=True):
+        assert all(torch.equal(capped[i], whole[i] if i in (0, 4, 5) else whole[i][:, :1]) for i in range(8))
+
+
 def test_a_batch_of_one_is_not_mixed():
     assert same_batches([batch for _, batch, _ in watch(bunch(bs=1), DetectionMixUp(1))], bunch(bs=1).train)
 
@@ -187,12 +194,43 @@ def test_the_schedule_goes_through_its_stages():
     assert dls.train.paused == ()
 
 
-def test_the_callbacks_need_nothing_from_the_device():
-    learn = detection_learner(bunch(device="meta", masks=True, size=128), CenterNet(3, width=4), metrics=[])
+@pytest.mark.parametrize("parts", [{}, {"masks": True, "n_keypoints": 3}], ids=["boxes", "parts"])
+def test_a_step_needs_nothing_from_the_device(parts):
+    dls = bunch(device="meta", masks=True, keypoints=True, size=128)
+    learn = detection_learner(dls, CenterNet(3, width=4, **parts).to("meta"), metrics=[])
     learn.remove_cb(Recorder)
     with learn.no_bar():
         learn.fit(1, cbs=[DetectionMixUp(1), MultiScale(base_size_repeat=0), WeightAverage()])
     assert learn.train_iter == 2
+
+
+def test_a_resumed_restart_moves_the_optimisers_state_to_the_device():
+    model = CenterNet(3, width=4)
+    moments = [{"grad_avg": weight.detach().clone(), "sqr_avg": weight.detach().clone(), "step": 1} for weight in model.parameters()]
+    average = WeightAverage(restart_epoch=0)
+
+    class Resume(Callback):
+        order = 60
+
+        def before_fit(self):
+            best = {"model": model.state_dict(), "average": average._start().state_dict(), "optimizer": moments}
+            average.load_state_dict({"average": None, "best": best})
+
+    learn = detection_learner(bunch(device="meta"), model.to("meta"), metrics=[])
+    learn.remove_cb(Recorder)
+    with learn.no_bar():
+        learn.fit(1, cbs=[average, Resume()])
+    assert {(state["grad_avg"].device.type, state["step"]) for state in learn.opt.state.values()} == {("meta", 3)}
+
+
+def test_channels_are_last_except_on_apples_gpus(monkeypatch):
+    assert layout_for(torch.device("mps")) == torch.contiguous_format
+    model, seen = CenterNet(3, width=4), []
+    model.fine[0][1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_contiguous()))
+    model(torch.rand(2, 3, 32, 32))
+    monkeypatch.setattr("fastbunch.detection.models.model.layout_for", lambda _: layout_for(torch.device("mps")))
+    model.to("meta")(torch.empty(2, 3, 32, 32, device="meta", memory_format=torch.channels_last))
+    assert seen == [False, True] and all(weight.is_contiguous() for weight in model.parameters())
 
 
 class Scripted(Metric):

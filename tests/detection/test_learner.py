@@ -99,7 +99,7 @@ def test_the_loss_ignores_padding_and_mixup_weights():
     assert 0 < loss(out, boxes, torch.full_like(labels, -100)) < math.inf
 
 
-@pytest.mark.parametrize("family", ["d_fine", "deimv2", "rt_detr", "detr"])
+@pytest.mark.parametrize("family", ["d_fine", "deimv2", "rt_detr", "detr", "rf_detr", "lw_detr"])
 def test_transformers_models_train_and_export(tmp_path, family):
     torch.manual_seed(0)
     dls = bunch([painted(seed, n_boxes=(1 + seed) % 5) for seed in range(8)], bs=5, valid_pct=0.375)
@@ -146,6 +146,7 @@ def test_sizes_that_a_model_cannot_take():
         (None, 60, "multiples of 8"),
         ("d_fine", 80, "multiples of 32"),
         ("deimv2", 32, "too few"),
+        ("rf_detr", 72, "multiples of 16"),
         (fixed, 64, "anchor"),
     ]
     for model, size, message in cases:

@@ -40,6 +40,12 @@ class DetectionLearner(Reviewing):
         finally:
             self._threshold = self._threshold if is_lr_search(self, L(cbs)) else None
 
+    def fine_tune(self, epochs: int, *args: Any, **options: Any) -> None:
+        "As fastai's `fine_tune`. A head on a backbone has far to go, so its default rates are higher."
+        names = ["base_lr", "freeze_epochs", "lr_mult"][len(args) :] if isinstance(self.model, PyramidNet) else []
+        defaults = {name: value for name, value in {"base_lr": 0.01, "lr_mult": 400}.items() if name in names}
+        super().fine_tune(epochs, *args, **defaults | options)
+
     def load(self, file: Any, device: Any = None, **options: Any) -> Self:
         self._threshold = None
         return super().load(file, device, **options)
@@ -58,6 +64,11 @@ class DetectionLearner(Reviewing):
         loader = self.dls.train
         if isinstance(loader, DetectionLoader) and facts.get("recipe.gentle", "None") == "None":
             loader.recipe = replace(loader.recipe, gentle=None)
+        if facts.get("the loss") == "CenterLoss" and isinstance(self.model, CenterNet) and self.model.parts.width:
+            unused = set(self.model.parts_head.parameters())
+            self.opt.param_lists = L(L(each for each in group if each not in unused) for group in self.opt.param_lists)
+            del self.model.parts_head
+            self.model.parts, self.loss_func = Parts(), CenterLoss()
 
 # %% ../../../nbs/api/detection/12_learner.ipynb #28e23151
 def _backbone_first(model: TransformersDetector) -> list[list[nn.Parameter]]:

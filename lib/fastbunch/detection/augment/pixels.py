@@ -72,11 +72,17 @@ def _pack(row: np.ndarray, color: np.ndarray, packed: np.ndarray) -> None:
 
 
 @kernel
-def _spread(packed: np.ndarray, columns: np.ndarray, weights: np.ndarray, line: np.ndarray) -> None:
-    "Blend into each pixel of `line` the one of `packed` that `columns` names, and the next."
-    following = packed[1:]
+def _spread(packed: np.ndarray, columns: np.ndarray, weights: np.ndarray, pairs: np.ndarray, line: np.ndarray) -> None:
+    """Blend into each pixel of `line` the one of `packed` that `columns` names, and the next.
+
+    `pairs` is uint64 scratch, as long as both. Only the middle loop cannot be vectorised, so it does nothing but copy."""
+    own, picked = pairs[: len(packed)], pairs[len(packed) :]
+    for x in range(len(packed) - 1):
+        own[x] = np.uint64(packed[x]) | np.uint64(packed[x + 1]) << np.uint64(32)
     for x in range(len(line)):
-        line[x] = _blend(packed[columns[x]], following[columns[x]], weights[x])
+        picked[x] = own[columns[x]]
+    for x in range(len(line)):
+        line[x] = _blend(np.uint32(picked[x]), np.uint32(picked[x] >> np.uint64(32)), weights[x])
 
 
 @kernel
@@ -97,13 +103,14 @@ def _stretch(source: np.ndarray, back: tuple, area: tuple, color: np.ndarray, ou
     first, last = int(min(xs[0], xs[-1])), min(int(max(xs[0], xs[-1])) + 2, width)
     columns, weights = (xs - first).astype(np.uint32), ((xs - np.floor(xs)) * 256 + 0.5).astype(np.uint32)
     packed, lines, held = np.zeros(last - first + 1, np.uint32), np.empty((2, len(xs)), np.uint32), np.full(2, -1)
+    pairs = np.empty(len(packed) + len(xs), np.uint64)
     for y in range(top, bottom):
         place = min(max((y + 0.5) * back[2] + back[3] - 0.5, 0.0), height - 1.0)
         upper, lower = int(place), min(int(place) + 1, height - 1)
         for row in (upper, lower):
             if held[row & 1] != row:
                 _pack(source[row, 3 * first :], color, packed[:-1])
-                _spread(packed, columns, weights, lines[row & 1])
+                _spread(packed, columns, weights, pairs, lines[row & 1])
                 held[row & 1] = row
         _unpack(lines[upper & 1], lines[lower & 1], np.uint32((place - upper) * 256 + 0.5), out[y, 3 * left :])
 

@@ -128,7 +128,7 @@ class PyramidNet(GridNet):
         n_classes: int,  # Usually `len(dls.vocab)`
         backbone: Backbone,
         *,
-        width: int = 96,  # The channels of the pyramid and of the head
+        width: int = 64,  # The channels of the pyramid and of the head
         masks: bool = False,  # Also predict each object's mask
         n_keypoints: int = 0,  # And this many keypoints
     ) -> None:

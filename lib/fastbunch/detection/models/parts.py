@@ -75,7 +75,7 @@ def find_keypoints(grid: Tensor, cells: Tensor, boxes: Tensor) -> Tensor:
     "`(batch, n, k, 3)`: x and y as fractions of the image, and the weight that lies within a tenth of the box."
     _, places, logs = _located(grid, cells, boxes)
     is_near = (_REACH * _steps(boxes) - places[..., None]).abs() < 0.1
-    sureness = (logs.exp() * is_near[..., 0, None, :] * is_near[..., 1, :, None]).sum((3, 4)).clamp(1e-3, 1)
+    sureness = (logs.exp() * is_near[..., 0, None, :] * is_near[..., 1, :, None]).sum((3, 4)).clamp(1e-3, 1.0)
     return torch.cat([boxes[:, :, None, :2] + places * boxes[:, :, None, 2:], sureness[..., None]], -1)
 
 

@@ -170,6 +170,15 @@ class TransformersLoss(DetectionLoss):
         super().__init__()
         self.criterion, self.config = model.network.loss_function, copy.deepcopy(model.network.config)
         self.config.auxiliary_loss = False
+        if self.config.model_type in _WINDOWED:
+            self.config.group_detr = 1  # The further groups of queries exist only in training
+
+    def _of_image(self, row: Tensor, target: dict[str, Tensor]) -> Tensor:
+        logits, boxes = row[..., 4:], row[..., :4]
+        if self.config.model_type not in _WINDOWED:
+            return self.criterion(logits, [target], row.device, boxes, self.config)[0]
+        again = {"enc_outputs_class": logits, "enc_outputs_coord": boxes}  # Their loss insists on a second output
+        return self.criterion(logits, [target], row.device, boxes, self.config, **again)[0] / 2
 
     def n_scored(self, boxes: Tensor, *others: Tensor) -> Tensor:
         return boxes.new_full((), len(boxes))
@@ -179,10 +188,7 @@ class TransformersLoss(DetectionLoss):
             return out[1].float()
         with torch.autocast(out.device.type, enabled=False):
             pairs = zip(out[:, None].float(), _targets(boxes, labels), strict=True)
-            rows = [
-                self.criterion(row[..., 4:], [target], out.device, row[..., :4], self.config) for row, target in pairs
-            ]
-        losses = torch.stack([loss for loss, *_ in rows])
+            losses = torch.stack([self._of_image(row, target) for row, target in pairs])
         return losses if self.reduction == "none" else losses.mean()
 
     def activation(self, out: Tensor) -> Tensor:
