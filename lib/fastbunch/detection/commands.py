@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'predict', 'OWN_LIMITS', 'describe', 'find_work', 'prepare', 'read']
 
-# %% ../../../nbs/api/detection/13_commands.ipynb #402bf616
-import re
+# %% ../../../nbs/api/detection/13_commands.ipynb #874660f8
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from ..core.train.commands import Run, save_preview, unused_path
 from .augment.recipe import Fit
 from .augment.schedule import deim_schedule
 from .block import DetectionDataBunch
-from .data_commands import OWN_LIMITS, describe, find_work, prepare, read  # noqa: F401
+from .data_commands import OWN_LIMITS, describe, find_work, parse_size, prepare, read  # noqa: F401
 from .learner import DetectionLearner, detection_learner
 from .lists import DetectionItemList
 from .models.results import THRESHOLD
@@ -24,13 +23,7 @@ from .models.results import THRESHOLD
 # %% ../../../nbs/api/detection/13_commands.ipynb #37b8e0af
 _all_ = ["OWN_LIMITS", "describe", "find_work", "prepare", "read"]
 
-# %% ../../../nbs/api/detection/13_commands.ipynb #e91e2e1e
-def _parse_size(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"([1-9]\d*)(?:[x×]([1-9]\d*))?", text.strip().lower())):
-        raise ValueError(f"--size must be one side, such as 320, or WIDTHxHEIGHT, such as 256x192, not {text!r}")
-    return int(found[2] or found[1]), int(found[1])
-
-
+# %% ../../../nbs/api/detection/13_commands.ipynb #0b59e3a3
 def _usual_size(items: DetectionItemList, longest: int) -> tuple[int, int]:
     sides = np.median(items.sizes, axis=0)
     width, height = (32 * max(round(side * min(longest / sides.max(), 1) / 32), 2) for side in sides)
@@ -58,7 +51,7 @@ def train(
     schedule: bool = True,  # follow DEIM's stages, with mixup, multi-scale training and a weight average
 ) -> list[Path]:
     "Train a detector, and draw what it finds."
-    shape = _parse_size(size) if size else None
+    shape = parse_size(size) if size else None
     items = read_items()
     flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
     shape = shape or _usual_size(items, 640 if model else 256)

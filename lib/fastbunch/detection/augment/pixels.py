@@ -75,7 +75,7 @@ def _pack(row: np.ndarray, color: np.ndarray, packed: np.ndarray) -> None:
 def _spread(packed: np.ndarray, columns: np.ndarray, weights: np.ndarray, pairs: np.ndarray, line: np.ndarray) -> None:
     """Blend into each pixel of `line` the one of `packed` that `columns` names, and the next.
 
-    `pairs` is uint64 scratch, as long as both. Only the middle loop cannot be vectorised, so it does nothing but copy."""
+    `pairs` is uint64 scratch, as long as both. The middle loop cannot be vectorised, so it only copies."""
     own, picked = pairs[: len(packed)], pairs[len(packed) :]
     for x in range(len(packed) - 1):
         own[x] = np.uint64(packed[x]) | np.uint64(packed[x + 1]) << np.uint64(32)
