@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from PIL import Image
 from detection.making import IDS, WRITERS, coco_of, painted, with_extras, write, write_coco
 from fastbunch import DataError, mix
 from fastbunch.cli import main
+from fastbunch.core.data.shards import using_executor
 from fastbunch.core.train import preparing
 from fastbunch.detection import DetectionDataBunch, DetectionItem, pyramids, read_detection
 from fastbunch.detection.formats import parsing
@@ -114,3 +116,19 @@ def test_resized_and_resaved_photos_are_found():
     flat = [np.full((20, 20, 3), value, np.uint8) for value in (0, 90)]
     pairs = read([*photos, *copies, *flat]).similar_pairs()
     assert sorted(map(sorted, pairs.tolist())) == [[i, 60 + i] for i in range(40)]
+
+
+class Pickling(ThreadPoolExecutor):
+    n_calls = 0
+
+    def submit(self, call):
+        self.n_calls += 1
+        return super().submit(pickle.loads(pickle.dumps(call)))
+
+
+def test_checking_and_resizing_run_on_an_executor(tmp_path):
+    with Pickling(1) as pool:
+        items = read(write_coco(tmp_path, ITEMS[:4]), executor=pool)
+        assert list(items) == ITEMS[:4] and pool.n_calls == 1 + 4
+        with using_executor(pool):
+            assert levels(items, 10**9) == levels(items, 0) and pool.n_calls == 1 + 4 + 4

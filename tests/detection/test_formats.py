@@ -425,3 +425,11 @@ def test_coco_as_it_is_downloaded_and_a_roboflow_zip(read, tmp_path):
         (item,) = read_detection(source, images=images, n_workers=0)
         assert (objects(item), item.split) == ([("cat", BOX)], "train" if source == flow else "val")
         assert isinstance(item.picture, bytes)
+
+
+def test_results_and_attributes_are_named_and_not_read(read):
+    results = [{"image_id": "a", "category_id": 1, "bbox": [1, 1, 2, 2], "score": 0.4}]
+    truth = coco({"bbox": [8, 6, 24, 24], "angle": 3, "attributes": {"occluded": False, "Species": "lynx"}})
+    items = read({"a.png": None, "detections.json": results, "truth.json": truth})
+    assert objects(items[0]) == [("cat", BOX)]
+    assert "a detector's results" in said(items) and "'angle', 'species' are not read" in said(items)

@@ -179,7 +179,7 @@ def _read(reading: _Reading) -> DetectionItemList:
     key = [entry or digest([pair.match.path for pair in pairs]), reading.images]
     tasks, name = [_task(pair, reading.folders) for pair in pairs], "".join(each.name for each in reading.given[:1])
     images = reading.parsed(_Images, Source(f"the images of {name}"), tasks, key)
-    places = {(pair.match.path, pair.split): pair.row for pair in pairs}
+    places = {(pair.match.path, pair.split): pair.place[0] for pair in pairs}
     found = [(row, (annotations, row)) for row in _finished(annotations)]
     found += [
         (places[images.field("source", row), images.field("split", row)], (images, row)) for row in _finished(images)

@@ -23,6 +23,7 @@ from fastbunch.detection.formats.annotations import (
     corners,
     flag,
     mirror_of,
+    note_unread,
     number,
     settle_units,
     skipping,
@@ -117,6 +118,8 @@ def parse_coco(source: str, data: dict[str, Any], report: Report) -> list[Entry]
             entry.labels.append(_label(annotation, names.get(category) or class_name(category)))
     if n_five := sum(isinstance(each.get("bbox"), list) and len(each["bbox"]) == 5 for each in sound):
         report.repair(source, f"{n_five} boxes have five numbers, read as a centre, a size and degrees anticlockwise")
+    added = {name for each in sound if isinstance(each.get("attributes"), dict) for name in each["attributes"]}
+    note_unread(source, added | set().union(*sound) & {"angle", "theta", "obb", "rbox", "rbbox"}, report)
     settle_units(source, listed := list(entries.values()), report)
     for first in listed[:1]:
         first.about = about

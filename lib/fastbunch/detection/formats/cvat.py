@@ -24,6 +24,7 @@ from fastbunch.detection.formats.annotations import (
     flag,
     grouped,
     mirror_of,
+    note_unread,
     number,
     polygon_label,
     skipping,
@@ -119,6 +120,7 @@ def parse_cvat(source: str, root: Element, report: Report) -> list[Entry]:
         entry.labels = grouped(labels)
     for kind, count in unread.items():
         report.skip(source, f"{count} shapes of the kind {kind!r} are not read", advisory=kind == "tag")
+    note_unread(source, (each.get("name", "") for each in root.iter("attribute")), report)
     for first, _ in images[:1]:
         categories = {name: place for place, name in enumerate(dict.fromkeys(classes), 1)}
         first.about = {

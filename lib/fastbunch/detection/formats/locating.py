@@ -30,6 +30,7 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
 
 
+@lru_cache(256)
 def stem_of(path: str, *, fold: bool = True) -> str:
     "What an image and its annotation file have in common."
     name = (folded(path) if fold else path.replace("\\", "/")).rpartition("/")[2]
@@ -41,7 +42,8 @@ def stem_of(path: str, *, fold: bool = True) -> str:
 def under(folder: str, name: str) -> str:
     "The path of `name`, taken from `folder`."
     name = name.strip().replace("\\", "/")
-    return absolute(f"{folder}/{name}" if is_url(folder) else os.path.join(folder, name))
+    path = f"{folder}/{name}" if is_url(folder) else os.path.join(folder, name)
+    return absolute(path) if "/" in name or not name.strip(".") else path
 
 
 def beside(file: str, name: str) -> str:
@@ -86,7 +88,9 @@ class Folders:
         "That of the file or folder at `path`, or None if there is none."
         folder, name = os.path.split(path)
         if name not in (found := self.listing(folder)):
-            return None
+            if not path.startswith(("http://", "https://")):  # A web server need not list what it serves
+                return None
+            found = {name: None}
         try:
             found[name] = found[name] or status_of(path)
         except (OSError, ValueError) as error:
@@ -141,6 +145,8 @@ def _is_neutral(folder: str) -> bool:
 
 def _first_difference(written: str, found: str) -> tuple[str, str] | None:
     "The innermost folders in which two folded paths differ. The second is empty if `found` has no more."
+    if "/" not in written:
+        return None
     pairs = zip_longest(written.split("/")[-2::-1], found.split("/")[-2::-1], fillvalue="")
     return next(((ours, theirs) for ours, theirs in pairs if ours != theirs and ours.strip(".")), None)
 
@@ -225,7 +231,7 @@ class Locator:
         hint = "".join(f"{part}/" for part in folded(folder[len(root_of(folder)) :]).split("/")[2:]) * is_sidecar
         for name in wanted:
             most = 0 if is_sidecar and stem_of(name) != stem_of(file) else 2
-            paths = [under(base, name) for base in ([root] if self.images else [folder, root])]
+            paths = [under(base, name) for base in ([root] if self.images or root == folder else [folder, root])]
             if is_url(name) and name.split("/")[:3] == root.split("/")[:3]:  # No other host is ever asked
                 paths = [absolute(name)]
             if name.strip().lower().endswith(IMAGE_SUFFIXES) and (

@@ -34,34 +34,41 @@ from ..images import IMAGE_SUFFIXES
 class Pair(NamedTuple):
     "An image, and one file's annotations of it."
 
-    row: int  # Of the annotations
-    file: str  # That they came from
-    name: str  # That it calls the image by
+    place: tuple[int, int]  # The row of the annotations, and the line in it
+    source: str  # The file, and the place in it
+    file: str
+    name: str  # That the file calls the image by
     match: Match
     split: str
     entry: str  # As JSON
 
 
+def _split_of_image(path: str, name: str, otherwise: str, source: str) -> str:
+    if split := split_of_folder(os.path.dirname(path), source) or otherwise:
+        return split
+    is_relative = "/" in name and folded(path).endswith(f"/{name}")
+    return next(filter(None, map(split_name, name.split("/")[-2::-1])), "") if is_relative else ""
+
+
 def _mentions(annotations: Store, locator: Locator, source: str, report: Report) -> Iterator[Pair]:
     image_sets = ImageSets(locator.folders)
     for row in np.flatnonzero(np.diff(annotations.columns["source_entry"].offsets)).tolist():
-        given, wanted, split, is_sidecar, is_item = json.loads(annotations.field("source_where", row))
-        file, entry = absolute(given), annotations.field("source_entry", row)
-        with skipping(annotations.field("source", row), report):
+        file, split, is_sidecar, is_item = json.loads(annotations.field("source_where", row))
+        file = absolute(file) if file.startswith("<") else file  # Data in memory starts from the working directory
+        suffix, otherwise = suffix_of(file) * is_sidecar, annotations.field("split", row)
+        splits = image_sets[file] if suffix == ".xml" else []
+        named = split or ("" if is_sidecar else split_of_file(file)) or split_of_folder(os.path.dirname(file), source)
+        for count, line in enumerate(annotations.field("source_entry", row).split("\n")):
+            head, _, entry = line.partition("\t")
+            where, wanted = json.loads(head)
             if is_item:  # Its maker has said all there is to say
-                yield Pair(row, wanted[0], wanted[0], Match(wanted[0], 2), split, entry)
+                yield Pair((row, count), where, wanted[0], wanted[0], Match(wanted[0], 2), split, entry)
                 continue
-            split = split or ("" if is_sidecar else split_of_file(file))
-            listed = image_sets[file] if is_sidecar and suffix_of(file) == ".xml" else []
-            splits = listed or [split or split_of_folder(os.path.dirname(file), source)]
-            match = locator.find(file, wanted, splits[0], is_sidecar and suffix_of(file) in (".xml", ".json"))
-            name = folded(wanted[0])
-            folders = (
-                name.split("/")[:-1] if folded(match.path).endswith(f"/{name}") and match.path != wanted[0] else []
-            )
-            fallback = split_of_folder(os.path.dirname(match.path), source) or annotations.field("split", row)
-            fallback = fallback or next(filter(None, map(split_name, folders[::-1])), "")
-            yield from (Pair(row, file, name, match, each or fallback, entry) for each in splits)
+            with skipping(where, report):
+                match = locator.find(file, wanted, (splits or [named])[0], suffix in (".xml", ".json"))
+                name = folded(wanted[0])
+                for each in splits or [named or _split_of_image(match.path, name, otherwise, source)]:
+                    yield Pair((row, count), where, file, name, match, each, entry)
 
 # %% ../../../../nbs/api/detection/formats/13_pairing.ipynb #e40b685d
 def _boxes(pair: Pair) -> list[Any]:
@@ -90,12 +97,12 @@ def _joined(first: Pair, pair: Pair, report: Report) -> Pair:
     return first._replace(entry=json.dumps({**ours, "n_refused": ours["n_refused"] + theirs["n_refused"]}))
 
 
-def _settled(rivals: list[Pair], annotations: Store, report: Report) -> list[Pair]:
+def _settled(rivals: list[Pair], report: Report) -> list[Pair]:
     "One of `rivals`, which all lead to one image, for each split."
     kept: dict[str, Pair] = {}
-    claims = list({pair._replace(row=0): pair for pair in rivals}.values())
+    claims = {pair._replace(place=(0, 0), source="") for pair in rivals}
     for pair in sorted(rivals, key=lambda pair: not pair.split):
-        with skipping(annotations.field("source", pair.row), report):
+        with skipping(pair.source, report):
             if any(_is_usurper(pair, other) for other in claims):
                 raise DataError(f"the image {pair.name!r} is missing; {pair.match.path} is named by other annotations")
             split = pair.split or next(iter(kept), "")
@@ -108,8 +115,8 @@ def pairs_of(annotations: Store, locator: Locator, report: Report, source: str =
     by_path: dict[str, list[Pair]] = {}
     for pair in _mentions(annotations, locator, source, report):
         by_path.setdefault(pair.match.path, []).append(pair)
-    settled = (rivals if len(rivals) == 1 else _settled(rivals, annotations, report) for rivals in by_path.values())
-    pairs = sorted((pair for some in settled for pair in some), key=lambda pair: pair.row)
+    settled = (rivals if len(rivals) == 1 else _settled(rivals, report) for rivals in by_path.values())
+    pairs = sorted((pair for some in settled for pair in some), key=lambda pair: pair.place)
     for path, _, doubt in (pair.match for pair in pairs if pair.match.doubt):
         report.repair(path, doubt, advisory=not doubt.endswith("missing"))
     return pairs

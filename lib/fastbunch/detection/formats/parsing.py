@@ -9,7 +9,7 @@ __all__ = ['SUFFIXES', 'Task', 'entries_in', 'parse']
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,8 @@ def _from_json(
     if isinstance(value, dict) and isinstance(value.get("shapes"), list):
         return parse_labelme(source.name, value, report)
     rows = [value] if is_task(value) else rows_in(value, _HEADINGS)
+    if rows and isinstance(rows[0], dict) and rows[0].keys() >= {"image_id", "bbox", "score"}:
+        raise DataError("holds a detector's results, which are no annotations")
     try:
         return _from_rows(source, enumerate(rows, 1), box_format, report)
     except NoBoxes as error:
@@ -185,26 +187,37 @@ _BLANK = {
 _TOLD = "labels", "size", "fractions", "image_id", "n_refused"  # All that the audit needs of an entry
 
 
+def _kind(numbered: tuple[int, Entry]) -> tuple[str, bool, bool, int]:
+    place, entry = numbered
+    return entry.split, entry.is_sidecar, entry.picture is None, place // 1024
+
+
+def _line(entry: Entry) -> str:
+    told = {name: getattr(entry, name) for name in _TOLD}
+    return f"{json.dumps([entry.source, entry.wanted])}\t{json.dumps(told, default=int)}"
+
+
 def parse(source: Source, report: Report, box_format: BoxFormat | None = None) -> Iterator[Record]:
     "The records of one source."
-    count = 0
+    is_empty = True
     try:
-        for entry in entries_in(source, box_format, report):
-            split, count = split_name(entry.split) or entry.split.strip().lower(), count + 1
+        for (written, is_sidecar, *_), run in groupby(enumerate(entries_in(source, box_format, report)), _kind):
+            split, is_empty, lines = split_name(written) or written.strip().lower(), False, []
             split = "" if split == "unassigned" else split
-            is_item = isinstance(source.data, DetectionItem)
-            where = json.dumps([source.name, entry.wanted, split, entry.is_sidecar, is_item])
-            common = {"source": entry.source, "source_where": where, "split": split}
-            if entry.about:
-                yield {**_BLANK, **common, "source_about": json.dumps(entry.about)}
-            if entry.picture is None:
-                told = json.dumps({name: getattr(entry, name) for name in _TOLD}, default=int)
-                yield {**_BLANK, **common, "source_entry": told}
-            else:
+            where = json.dumps([source.name, split, is_sidecar, isinstance(source.data, DetectionItem)])
+            blank = {**_BLANK, "source_where": where, "split": split}
+            for _, entry in run:
+                if entry.about:
+                    yield {**blank, "source_about": json.dumps(entry.about)}
+                if entry.picture is None:
+                    lines.append(_line(entry))
+                    continue
                 with skipping(entry.source, report):
-                    yield {**_BLANK, **_checked(entry, report), **common}
+                    yield {**blank, **_checked(entry, report), "split": split}
+            if lines:
+                yield {**blank, "source_entry": "\n".join(lines)}
     except NoBoxes as error:
         # Logs and tables of other things lie in many a data set's folder.
         report.skip(source.name, str(error), advisory=source.suffix not in (".json", ".csv", ".tsv"))
-    if not count and not report.skipped:
+    if is_empty and not report.skipped:
         raise DataError("the file lists no images")

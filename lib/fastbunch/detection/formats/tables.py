@@ -18,6 +18,7 @@ import numpy as np
 from ...core.data.naming import split_name
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
+    LIKE_A_CLASS,
     Entry,
     Label,
     about_centre,
@@ -101,7 +102,6 @@ _BLANK = ("", "na", "n/a", "nan", "null", "none", "-", "<na>", "[]")
 _NO_CLASS = re.compile(
     "source|annotator|author|user|date|time|url|path|file|folder|note|comment|conf|score|^id$|unnamed"
 )
-_LIKE_A_CLASS = re.compile("class|label|categor|species|type|kind|tag|object")
 Row = Mapping[Any, Any]
 
 
@@ -112,7 +112,7 @@ def _is_text(cell: object) -> bool:
 def _class_column(source: str, rows: Sequence[Row], roles: dict[str, Any], report: Report) -> Any:
     spare = [name for name in rows[0] if name not in roles.values() and not _NO_CLASS.search(plain(name))]
     spare = [name for name in spare if not all(is_blank(row.get(name)) for row in rows)]
-    named = [name for name in spare if _LIKE_A_CLASS.search(plain(name))]
+    named = [name for name in spare if LIKE_A_CLASS.search(plain(name))]
     advice = "call the right column `class`"
     if (column := roles.get("label")) is None:
         spare = named or [name for name in spare if any(_is_text(row.get(name)) for row in rows)] or spare

@@ -20,6 +20,7 @@ from fastbunch.detection.formats.annotations import (
     claimed,
     class_name,
     flag,
+    note_unread,
     number,
     polygon_label,
     settle_units,
@@ -71,5 +72,6 @@ def parse_voc(source: str, root: Element, report: Report) -> list[Entry]:
     ):
         report.skip(source, f"some of its {len(boxes)} <bndbox> are not read: each needs an <object> of its own")
         entry.n_refused += 1
+    note_unread(source, (each.text for each in root.iterfind("object/attributes/attribute/name")), report)
     settle_units(source, [entry], report)
     return [entry]

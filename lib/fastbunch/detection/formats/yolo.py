@@ -73,7 +73,7 @@ def _keypoint_shape(file: str, lines: list[list[float]], report: Report) -> list
 # %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #f54fc573
 def _label_files(folder: str, folders: Folders) -> dict[str, str]:
     "The text files that may go with the images in `folder`, by stem."
-    found = re.fullmatch(r"(.*[/\\])(?:jpeg)?images([/\\].*)?", folder, re.IGNORECASE)
+    found = re.fullmatch(r"(.*(?<!:/)[/\\])(?:jpeg)?images([/\\].*)?", folder, re.IGNORECASE)
     places = [folder, *(f"{found[1]}{name}{found[2] or ''}" for name in ("Labels", "labels") if found)]
     return {stem_of(path): path for each in places for path in folders.files(each, (".txt",), recurse=False)}
 

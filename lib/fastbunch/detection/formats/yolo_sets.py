@@ -48,7 +48,7 @@ def _fence(file: str) -> str:
 
 def _as_written(root: str, written: str, fence: str, folders: Folders) -> list[str]:
     tries = [under(root, written), *([under(root, written[3:])] if written.startswith("../") else [])]
-    return [path for path in tries if f"{path}/".startswith(fence) and (path == fence or folders.status(path))]
+    return [path for path in tries if f"{path}/".startswith(fence) and (folders.status(path) or is_folder(path))]
 
 
 def _root(file: str, given: object, splits: Sequence[str], folders: Folders) -> str:
