@@ -400,7 +400,9 @@ def test_two_corners_in_a_bbox(read, tmp_path):
 
 def test_a_data_frame(tmp_path):
     paths = [write(tmp_path / f"{i}.png", photo(i)) for i in range(2)]
-    boxes = pd.DataFrame([[paths[0], 3, *BOX], [paths[1], *[None] * 5]], columns=["Image", "Label", "xmin", "ymin", "xmax", "ymax"])
+    boxes = pd.DataFrame(
+        [[paths[0], 3, *BOX], [paths[1], *[None] * 5]], columns=["Image", "Label", "xmin", "ymin", "xmax", "ymax"]
+    )
     assert [objects(item) for item in read_detection(boxes, n_workers=0)] == [[("3", BOX)], []]
     whole = pd.DataFrame({"image": ["0.png"], "objects": [{"bbox": np.array([[8, 6, 24, 24]]), "category": ["cat"]}]})
     assert objects(read_detection(whole, images=tmp_path, n_workers=0)[0]) == [("cat", BOX)]
@@ -433,3 +435,10 @@ def test_results_and_attributes_are_named_and_not_read(read):
     items = read({"a.png": None, "detections.json": results, "truth.json": truth})
     assert objects(items[0]) == [("cat", BOX)]
     assert "a detector's results" in said(items) and "'angle', 'species' are not read" in said(items)
+
+
+def test_a_neighbouring_data_set_is_left_alone(read):
+    other = {"other/b.png": None, "other/b.txt": LINE}
+    own = {"cat_labels/a.png": None, "cat_labels/a.txt": LINE, "cat_labels/classes.txt": "cat"}
+    items = read({**other, **own, "cat_labels/b.xml": voc(bndbox(*BOX), "b.png")}, "cat_labels")
+    assert list(places(items)) == ["cat_labels/a.png"] and "'b.png' is missing" in said(items)

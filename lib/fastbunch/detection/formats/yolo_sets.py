@@ -21,7 +21,7 @@ from ...core.io.remote import is_url
 from ...core.io.report import DataError, Report
 from ...core.io.sources import Source
 from .annotations import class_name, number, skipping
-from .locating import Folders, root_of, stem_of, text_lines, under
+from .locating import Folders, stem_of, text_lines, under
 from ..images import IMAGE_SUFFIXES
 
 # %% ../../../../nbs/api/detection/formats/09_yolo_sets.ipynb #5b39fa70
@@ -167,5 +167,5 @@ def yolo_set(file: str, folders: Folders) -> YoloSet:
     has_names = file.lower().endswith(YOLO_NAMES)
     names = {i: class_name(line) for i, line in enumerate(text_lines(file) if has_names else ()) if line}
     folder = os.path.dirname(file) if has_names else file
-    splits, paths = _darknet_splits(folder, folders), folders.files(root_of(folder), IMAGE_SUFFIXES)
+    splits, paths = _darknet_splits(folder, folders), folders.files(folders.root_of(folder), IMAGE_SUFFIXES)
     return YoloSet(names, [(path, splits.get(path, "")) for path in dict.fromkeys([*paths, *splits])])
