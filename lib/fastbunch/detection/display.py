@@ -65,7 +65,7 @@ def _draw_keypoints(ax: Axes, keypoints: np.ndarray, is_crowded: bool) -> None:
     colors = plt.colormaps["hsv"](points / max(keypoints.shape[1], 1))
     is_hidden = (visibility == 1)[:, None] & (visibility == 2).any()
     faces, edges = np.where(is_hidden, 0, colors), np.where(is_hidden, colors, 1)
-    ax.scatter(xs, ys, s=7 if is_crowded else 18, facecolors=faces, edgecolors=edges, linewidths=0.6, zorder=4)
+    ax.scatter(xs, ys, s=7 if is_crowded else 18, facecolors=faces, edgecolors=edges.tolist(), linewidths=0.6, zorder=4)
 
 # %% ../../../nbs/api/detection/03_display.ipynb #6a49f5a4
 def draw_item(item: Any, ctx: Axes | None, title: str | None, labels: bool, figsize: tuple[float, float]) -> Axes:

@@ -246,10 +246,10 @@ def parse_table(
         with skipping(place, report, entry):
             if not all(is_blank(row.get(side)) for side in sides):
                 values = [to_number(row.get(side)) for side in sides] if kind else four_numbers(row[sides[0]])
-                name = own.get("label", "object")
-                name = int(name) if isinstance(name, float) and name.is_integer() else name  # Blanks make it a float
+                label = own.get("label", "object")
+                label = int(label) if isinstance(label, float) and label.is_integer() else label  # As pandas has it
                 angle = 0 if is_blank(own.get("angle")) else number(own["angle"])
-                drafts.append((entry, Label(class_name(name), values, flag(own.get("crowd"))), angle))
+                drafts.append((entry, Label(class_name(label), values, flag(own.get("crowd"))), angle))
     _labels(
         source,
         drafts,

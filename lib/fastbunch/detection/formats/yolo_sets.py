@@ -153,7 +153,7 @@ def _darknet_splits(folder: str, folders: Folders) -> dict[str, str]:
         with skipping(file, Report()):  # It may be anything
             for key, _, value in (line.partition("=") for line in text_lines(file)):
                 lists[under(folder, value.replace("\\", "/").rpartition("/")[2])] = split_name(key)
-    splits = {}
+    splits: dict[str, str] = {}
     for path, split in sorted(lists.items(), key=lambda each: each[1] != "train"):  # What is held out wins
         if split and folders.is_file(path) and any(line.lower().endswith(IMAGE_SUFFIXES) for line in text_lines(path)):
             splits |= dict.fromkeys(_listed(path, folder, folders), split)
