@@ -11,6 +11,7 @@ from fastbunch.cli import main
 from fastbunch.music import read_music
 from fastbunch.strokes import read_strokes
 from fastbunch.text import read_text
+from helpers import quietly
 from music.making import SCORES, midi
 
 SMALL = Limits(max_unpacked_bytes=500)
@@ -23,7 +24,8 @@ def test_archives(tmp_path):
     np.savez_compressed(tmp_path / "cat.npz", train=np.tile([[1, 2, 0], [3, -1, 1]], (50, 1, 1)))
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"again " * 100_000))
     for read in (read_music, read_strokes, read_text):
-        assert len(read(tmp_path))
+        with quietly():  # Each reader names the files of the others
+            assert len(read(tmp_path))
         with pytest.raises(DataError, match="unpacks to .* over the limit max_unpacked_bytes=500"):
             read(tmp_path, limits=SMALL)
 

@@ -7,9 +7,12 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import numpy as np
@@ -206,17 +209,25 @@ def test_a_timeout_is_tried_again_and_then_fails_the_read(tmp_path, monkeypatch,
     system, failures = fsspec.filesystem("memory"), [TimeoutError()] * n_failures
     system.pipe(f"{tmp_path}/a.txt", b"do")
 
-    sound = type(system)._open
+    sound = type(system).cat_file
 
     def flaky(self, *arguments, **options):
         if failures:
             raise failures.pop()
         return sound(self, *arguments, **options)
 
-    monkeypatch.setattr(type(system), "_open", flaky)
+    monkeypatch.setattr(type(system), "cat_file", flaky)
     monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))
     if n_failures == 2:
         assert list(read_words(f"memory://{tmp_path}")) == ["do"]
     else:
         with pytest.raises(OSError, match="Cannot reach memory:.*a.txt"):
             read_words(f"memory://{tmp_path}")
+
+
+def test_a_web_server_that_sends_only_whole_files(tmp_path):
+    (tmp_path / "a.txt").write_text(word := "do" * 700_000)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        assert list(read_words(f"http://127.0.0.1:{server.server_port}/a.txt", n_workers=0)) == [word]
+        server.shutdown()

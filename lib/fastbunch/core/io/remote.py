@@ -82,7 +82,7 @@ class Status(NamedTuple):
     is_folder: bool = False
 
 
-_VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "mtime", "created")
+_VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 
 
 def _status(info: Mapping[str, Any]) -> Status:
@@ -112,10 +112,10 @@ def remote_matches(pattern: str) -> list[str]:
 
 # %% ../../../../nbs/api/core/io/04_remote.ipynb #5bca7fa5
 class _RemoteFile(io.RawIOBase):
-    "After a failure it opens the file again, and goes on from the same place."
+    "Each read is one request, which can be tried again."
 
     def __init__(self, url: str) -> None:
-        self.url, self.size, self.place, self.file = url, remote_status(url).size, 0, None
+        self.url, self.size, self.place = url, remote_status(url).size, 0
         self.system, self.path = file_system(url)  # Another thread may read, where no options are in force
 
     def readable(self) -> bool:
@@ -127,15 +127,13 @@ class _RemoteFile(io.RawIOBase):
         self.place = max(0, offset + (0, self.place, self.size)[whence])
         return self.place
 
-    def _fetch(self, size: int) -> bytes:
-        file, self.file = self.file, None
-        file = file or self.system.open(self.path, "rb", cache_type="none")
-        file.seek(self.place)
-        data, self.file = file.read(size), file
-        return data
-
     def readinto(self, buffer: Any) -> int:
-        data = patiently(self.url, lambda: self._fetch(len(buffer)))
+        start, end = self.place, min(self.place + len(buffer), self.size)
+        data = (
+            patiently(self.url, lambda: self.system.cat_file(self.path, start=start, end=end)) if start < end else b""
+        )
+        if len(data) > len(buffer) or len(data) == self.size:  # A simple web server sends all of it
+            data = data[start:end]
         buffer[: len(data)] = data
         self.place += len(data)
         return len(data)

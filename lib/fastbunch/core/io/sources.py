@@ -12,12 +12,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
+from zipfile import ZipExtFile
 
 from .archives import decompressor
 from .decoding import decode_text, text_blocks
 from .limits import check_limit, check_swelling, limit
 from .paths import absolute, open_file, status_of, suffix_of
-from .remote import is_url
 from .report import DataError
 
 # %% ../../../../nbs/api/core/io/08_sources.ipynb #95f29f8a
@@ -60,12 +60,14 @@ class Source(NamedTuple):
         "The suffix that tells the format, such as `.jsonl` for `a.JSONL.gz`."
         return suffix_of(self.name)
 
+    def _size(self, file: IO[bytes]) -> int:
+        return status_of(self.name).size if isinstance(file, ZipExtFile) else file.seek(0, io.SEEK_END)
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         "The file, unpacked if it is compressed."
-        size = status_of(self.name).size if self.data is None else len(self.data)
         with open_file(self.name) if self.data is None else io.BytesIO(self.data) as file:
-            if not file.read(1):
+            if not (size := self._size(file)):
                 raise DataError("the file is empty")
             file.seek(0)
             unpack = decompressor(self.name, file)
@@ -75,11 +77,11 @@ class Source(NamedTuple):
         "All its bytes."
         with self.open() as file:
             if file.seekable():
-                size = status_of(self.name).size if self.data is None else len(self.data)
-                check_limit("max_file_bytes", size, "the file has {} bytes")
-                if self.data is None and not (os.path.isfile(self.name) or is_url(self.name)):
+                check_limit("max_file_bytes", size := self._size(file), "the file has {} bytes")
+                if isinstance(file, ZipExtFile):
                     check_limit("max_unpacked_bytes", size, "unpacks to {} bytes")
-                return file.read(size or -1)
+                file.seek(0)
+                return file.read(size)
             data = bytearray()
             while block := file.read(1 << 20):
                 data += block
