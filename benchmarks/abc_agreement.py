@@ -36,7 +36,7 @@ def corpus() -> Iterator[tuple[str, str]]:
 
 
 def kind_of(tune: str) -> str:
-    """ "plain", "repeats" or "ornaments"."""
+    """Whether a tune has "ornaments", or else "repeats", or is "plain"."""
     music = _NOT_MUSIC.sub("", tune[max(tune.find("\nK:"), 0) :])
     has_parts = re.search(r"^P:", tune.partition("\nK:")[0], re.MULTILINE)
     return "ornaments" if _ORNAMENTS.search(music) else "repeats" if has_parts or _REPEATS.search(music) else "plain"
@@ -63,7 +63,7 @@ def ours(tune: str) -> Notes:
 
 
 def agree(first: Notes, second: Notes) -> bool:
-    """Whether there are notes, with the same pitches, and onsets and ends within the two ticks of abc2midi's rounding."""
+    """Whether there are notes, of the same pitches, with onsets and ends within two ticks (abc2midi rounds)."""
     first, second = (sorted(notes, key=lambda note: (note[1], note[0], note[2])) for notes in (first, second))
     pairs = zip(first, second, strict=False)
     close = all(a[1] == b[1] and abs(a[0] - b[0]) <= 2 and abs(a[2] - b[2]) <= 2 for a, b in pairs)

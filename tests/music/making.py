@@ -27,6 +27,19 @@ def midi(*tracks, ticks_per_beat=4, kind=1, tempos=()):
     return data.getvalue()
 
 
+def raw_midi(*tracks):
+    """A MIDI file with four ticks to the quarter, from the events of each track in hexadecimal."""
+    chunks = [bytes.fromhex(f"{track} 00ff2f00") for track in tracks]
+    header = b"MThd\0\0\0\6\0\1" + len(chunks).to_bytes(2) + b"\0\4"
+    return header + b"".join(b"MTrk" + len(chunk).to_bytes(4) + chunk for chunk in chunks)
+
+
+def in_steps(score):
+    """The sorted onset, pitch and length of each note of a score, in sixteenths."""
+    step = score.ticks_per_quarter / 4
+    return sorted((time / step, pitch, length / step) for time, length, pitch in score.notes[:, :3].tolist())
+
+
 def tune(seed, n_notes=None):
     """A random walk of eighth and quarter notes, as the notes of one track."""
     rng = np.random.default_rng(seed)

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from fastbunch import DataError, DataWarning
 from fastbunch.music import MusicItem, read_music
+from fastbunch.music.formats import pieces
+from fastbunch.music.readers import read_scores
 from helpers import quietly, reasons
-from music.making import body, midi, tune
+from music.making import body, midi, raw_midi, tune
 
 TWO_NOTES = [(0, 60, 4), (4, 62, 4)]
 
@@ -79,11 +81,77 @@ def test_reading(data, tokens, mended):
     assert read(data) == (tokens, mended)
 
 
+def with_length(data, change):
+    """`data` with another length stated for its first track."""
+    return data[:18] + (int.from_bytes(data[18:22]) + change).to_bytes(4) + data[22:]
+
+
+TWO_TRACKS = midi(TWO_NOTES[:1], TWO_NOTES[1:])
+LENGTH = "mended the stated length of 1 track"
+
+
+@pytest.mark.parametrize(
+    ("data", "mended"),
+    [
+        *(pytest.param(with_length(TWO_TRACKS, n), LENGTH, id=f"length {n:+}") for n in (-12, -1, 3, 20, 9999)),
+        *(pytest.param(with_length(midi(TWO_NOTES), n), LENGTH, id=f"last length {n:+}") for n in (-9, 50)),
+        *(pytest.param(TWO_TRACKS[:-n], LENGTH, id=f"{n} bytes short") for n in (1, 2, 3, 4)),
+        pytest.param(TWO_TRACKS.replace(b"\0\1\0\2", b"\0\1\0\3", 1), "has only 2 of the 3 tracks", id="count"),
+        pytest.param(raw_midi("00 903c40 8080808004 3c00 00 3e40 04 3e00"), "more than four bytes", id="long delay"),
+        pytest.param(raw_midi("00 903c40 04 3c00 00 3e40 04 3e00 00 ff0140"), "1 event cut off", id="cut event"),
+    ],
+)
+def test_mendable_files_give_all_their_notes_to_both_readers(data, mended):
+    tokens, (reason,) = read(data)
+    assert tokens == "n60 d4 xxsep d4 n62 d4" and mended in reason
+    with pytest.raises(DataError, match=mended):
+        read_scores(data, errors="raise")
+
+
+def test_a_missing_note_off_costs_only_its_note():
+    data = midi([(0, 60, 2), (4, 60, None), (8, 60, 4), (10, 60, 6), (40, 60, 1)])
+    tokens = "n60 d2 xxsep d8 n60 d4 xxsep d2 n60 d6 xxsep d30 n60 d1"
+    assert read(data) == (tokens, ["dropped 1 note with no note-off"])
+
+
+XG_ON, GS_RESET, GM2_ON = "00 f008 43104c00007e00f7", "00 f00a 41104212 40007f00 41f7", "00 f005 7e7f0903f7"
+
+
+@pytest.mark.parametrize(
+    ("setup", "channel", "drums"),
+    [
+        pytest.param("00 f00a 41104212 401a1502 0ff7", 10, [True, True], id="GS part 11"),
+        pytest.param("00 f00a 41104212 40111501 19f7", 0, [True, True], id="GS part 1"),
+        pytest.param("00 f00a 41104212 40101500 1bf7", 9, [False, False], id="GS part 10 pitched"),
+        pytest.param("04 f00a 41104212 401a1502 0ff7", 10, [False, True], id="GS midway"),
+        pytest.param("00 f00a 41104212 401a1502 0ff7 00 ba0000", 10, [True, True], id="GS and bank 0"),
+        pytest.param("00 ff210101 00 f00a 41104212 401a1502 0ff7", 10, [False, False], id="another port"),
+        pytest.param(f"{GS_RESET} 00 b2007f", 2, [False, False], id="GS bank 127"),
+        pytest.param(f"{XG_ON} 00 f008 43104c08030702f7", 3, [True, True], id="XG part"),
+        pytest.param(f"{XG_ON} 00 b2007f 04 b20000", 2, [True, False], id="XG bank and back"),
+        pytest.param(f"{XG_ON} 00 b90000", 9, [True, True], id="bank 0 on channel 10"),
+        pytest.param(f"{GM2_ON} 00 ba0078", 10, [True, True], id="GM2 bank"),
+    ],
+)
+def test_drum_channels(setup, channel, drums):
+    item = read_scores(raw_midi(setup, f"00 9{channel:x}2440 02 2400 02 2640 02 2600"))[0]
+    assert item.is_drum[item.time.argsort()].tolist() == drums
+
+
+def test_merged_onsets_are_reported_but_a_loose_chord_is_not():
+    run = midi([(60 * n, 60 + n, 60) for n in range(4)], ticks_per_beat=480)
+    with pytest.warns(DataWarning, match="moved 2 notes onto an earlier onset"):
+        read_music(run, errors="raise")
+    assert read(midi([(0, 60, 480), (20, 64, 480)], ticks_per_beat=480)) == ("n64 d4 n60 d4", [])
+
+
 @pytest.mark.parametrize(
     "data",
     [
         pytest.param(midi(TWO_NOTES, kind=0), id="type 0"),
         pytest.param(midi(TWO_NOTES, tempos=[(0, 50), (4, 200)]), id="tempo changes"),
+        pytest.param(raw_midi("00 f0024310 00 f70200f7 00 903c40 04 3c00 00 3e40 04 3e00"), id="F7 packets"),
+        pytest.param(raw_midi("00 903c40 04 3c00 00 f0027ef7 00 3e40 00 ff0100 04 3e00"), id="running status"),
         pytest.param(riff(midi(TWO_NOTES)), id="RIFF"),
         pytest.param(midi(TWO_NOTES) + b"\x1a" * 40, id="padding"),
         pytest.param(midi(TWO_NOTES).replace(b"MTrk", b"XFIH\0\0\0\2abMTrk"), id="unknown chunk"),
@@ -118,7 +186,8 @@ def test_bad_files_among_good_ones_are_skipped_by_name(tmp_path):
         "empty.mid": (b"", "empty"),
         "header.mid": (good[:9], "cut off"),
         "cut.mid": (good[:-9], "cut off in track 1"),
-        "one track short.mid": (two_tracks[: len(good)], "cut off in track 2"),
+        "second cut.mid": (two_tracks[: len(good) + 6], "cut off in track 2"),
+        "no status.mid": (raw_midi("00 3c40"), "track 1 is damaged"),
         "cut.rmi": (riff(good)[:-9], "cut off"),
         "drums.mid": (midi([(0, 36, 1, 9)]), "no notes; dropped 1 note of drums"),
         "silent.mid": (midi([]), "no notes"),
@@ -138,12 +207,8 @@ def test_bad_files_among_good_ones_are_skipped_by_name(tmp_path):
 
 
 def test_a_file_that_kills_the_native_parser_costs_only_itself(tmp_path, monkeypatch):
-    fatal, parse = midi([(0, 77, 7)]), type(symusic.Score).from_midi
-    monkeypatch.setattr(
-        type(symusic.Score),
-        "from_midi",
-        lambda self, data: os._exit(139) if data[14:] == fatal[14:] else parse(self, data),
-    )
+    fatal, parse = midi([(0, 77, 7)]), pieces.parse_midi
+    monkeypatch.setattr(pieces, "parse_midi", lambda data, **kw: os._exit(139) if data == fatal else parse(data, **kw))
     for seed in range(20):
         (tmp_path / f"{seed:02}.mid").write_bytes(fatal if seed == 7 else midi(tune(seed)))
     with quietly():

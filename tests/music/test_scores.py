@@ -3,7 +3,7 @@ import zipfile
 import pytest
 from music21 import chord, converter, corpus, harmony, instrument, note, stream, tie
 
-from fastbunch import DataError
+from fastbunch import DataError, DataWarning
 from fastbunch.music import MusicItem, read_music
 from helpers import quietly, reasons
 from music.making import SCORES, body
@@ -32,7 +32,9 @@ def read_text(tmp_path, suffix, text):
 def test_a_score_reads_the_same_however_it_was_saved(tmp_path, suffix):
     for name, save in SAVED.items():
         (tmp_path / f"{name}.{suffix.upper()}").write_bytes(save(SCORES[suffix]))
-    assert [body(item) for item in read_music(tmp_path)] == [TOKENS] * len(SAVED)
+    with pytest.warns(DataWarning, match="1 repaired\n.*Windows-1252.*read as cp1252"):
+        items = read_music(tmp_path, errors="raise")
+    assert [body(item) for item in items] == [TOKENS] * len(SAVED)
 
 
 def test_compressed_musicxml(tmp_path):

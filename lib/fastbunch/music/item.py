@@ -7,7 +7,7 @@ __all__ = ['MusicItem']
 
 # %% ../../../nbs/api/music/08_item.ipynb #5ea399cf
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -47,12 +47,213 @@ class _OwnTempo(int):
 
 _OWN = _OwnTempo(120)
 
-# %% ../../../nbs/api/music/08_item.ipynb #722520b3
-class MusicItem(Item):
-    "Tokens of music: `ids`, and the `positions` in sixteenths at which they stand."
+# %% ../../../nbs/api/music/08_item.ipynb #72cf85bb
+class _Run(Item):
+    "What every method of a `MusicItem` builds on."
 
+    ids: np.ndarray
+    positions: np.ndarray
+    vocab: MusicVocab
     bpm: float = 120
     metre: tuple[int, int] = (4, 4)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MusicItem):
+            return NotImplemented
+        same_tokens = self.vocab == other.vocab and np.array_equal(self.ids, other.ids)
+        return same_tokens and np.array_equal(self.positions, other.positions)
+
+    def __repr__(self) -> str:
+        return f"MusicItem({len(self):,} tokens: {self.vocab.textify(self.ids[:12])}{' …' * (len(self) > 12)})"
+
+    def _with(self, ids: np.ndarray, positions: np.ndarray | None) -> Self:
+        return cast(Any, type(self))(
+            ids, positions, vocab=self.vocab, source=self.source, bpm=self.bpm, metre=self.metre
+        )
+
+    def _timing(self, bpm: float = _OWN) -> Timing:
+        return Timing.of(self.bpm if bpm is _OWN else bpm, self.metre)
+
+    def _as_piece(self, vocab: MusicVocab) -> Tokens:
+        return Tokens(self.with_vocab(vocab).ids, self.positions, (), self._timing())
+
+    def _prefix_length(self) -> int:
+        return int(np.r_[is_music(self.ids, self.vocab) | (self.ids == self.vocab.eos_idx), True].argmax())
+
+    def with_vocab(
+        self,
+        vocab: MusicVocab,  # It must have every token that is used
+    ) -> Self:
+        "The same tokens under the ids of `vocab`."
+        ids = translation(self.vocab, vocab, self.ids)[self.ids]
+        return cast(Any, type(self))(
+            ids, self.positions, vocab=vocab, source=self.source, bpm=self.bpm, metre=self.metre
+        )
+
+# %% ../../../nbs/api/music/08_item.ipynb #a25a8ba8
+class _Converting(_Run):
+    "The ways out of a `MusicItem`."
+
+    def to_text(self) -> str:
+        "The tokens, joined by spaces."
+        return self.vocab.textify(self.ids)
+
+    def to_npenc(self) -> np.ndarray:
+        "The `[pitch, length]` and `[-1, gap]` rows."
+        return ids_to_npenc(self.ids, self.vocab)
+
+    def to_tensor(
+        self,
+        device: torch.device | str | None = None,  # Where to put it
+    ) -> torch.Tensor:
+        "A copy of the ids as an int64 tensor."
+        return torch.tensor(self.ids, device=device)
+
+    def to_midi(
+        self,
+        path: FilePath,  # The file to write
+        *,
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
+    ) -> Path:
+        "Write a MIDI file for piano in the item's metre, and return its path."
+        data = write_midi(piano_score(separate_voices(from_npenc(self.to_npenc())), self._timing(bpm)))
+        with atomic_write(path) as file:
+            file.write(data)
+        return Path(path)
+
+    def to_stream(
+        self,
+        *,
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
+    ) -> "Score":
+        "A music21 score for piano in the item's metre."
+        from fastbunch.music.formats.streams import to_stream
+
+        return to_stream(from_npenc(self.to_npenc()), self._timing(bpm))
+
+# %% ../../../nbs/api/music/08_item.ipynb #54c47047
+class _Editing(_Converting):
+    "The changes to a `MusicItem`'s music."
+
+    def transpose(
+        self,
+        semitones: int,  # Upward if positive
+    ) -> Self:
+        "Every note moved by `semitones`. Raises `ValueError` rather than move one off the piano."
+        is_note = self.vocab.pitch_of[self.ids] >= 0
+        moved = self.vocab.pitch_of[self.ids[is_note]] + semitones
+        if (off := moved[moved > HIGHEST_PITCH] if semitones > 0 else moved[moved < LOWEST_PITCH]).size and semitones:
+            raise ValueError(f"Transposing by {semitones} gives pitch {off[0]}, which is off the piano")
+        ids = self.ids.copy()
+        ids[is_note] = self.vocab.note_ids[moved]
+        return self._with(ids, self.positions)
+
+    def append(
+        self,
+        other: "MusicItem",  # The piece that follows
+    ) -> Self:
+        "This piece, then `other`: after the last note has ended, or after the closing gap if there is one."
+        first, second = self.to_npenc(), other.to_npenc()
+        if len(first) and len(second) and first[-1, 0] != SEPARATOR:
+            notes = from_npenc(first)
+            gap = (notes.onset + notes.length).max() - notes.onset[-1]
+            if second[0, 0] == SEPARATOR:
+                gap, second = gap + second[0, 1], second[1:]
+            first = np.r_[first, [[SEPARATOR, gap]]]
+        add_eos = bool((other.ids == other.vocab.eos_idx).any())
+        body = npenc_to_ids(split_gaps(np.r_[first, second]), self.vocab, add_eos=add_eos)[2:]
+        prefix = self.ids[: self._prefix_length()]
+        return self._with(np.r_[prefix if len(first) else prefix[:2], body], None)
+
+    def trim_to_beat(
+        self,
+        beat: float,  # In quarter notes from the start
+        *,
+        include_last_sep: bool = False,  # Keep the gap after the last note
+    ) -> Self:
+        "The prefix and whatever starts before `beat`, without a closing gap unless it is asked for."
+        later = np.r_[self.positions >= beat * STEPS_PER_BEAT, True]
+        end = max(int(later.argmax()), self._prefix_length())
+        while not include_last_sep and end >= 2 and self.ids[end - 2] == self.vocab.sep_idx:
+            end -= 2
+        return self._with(self.ids[:end], self.positions[:end])
+
+# %% ../../../nbs/api/music/08_item.ipynb #2469ce60
+class _Masking(_Editing):
+    "The changes to a `MusicItem`'s tokens."
+
+    def _masked(self, hide: np.ndarray, section: tuple[float | None, float | None] | None) -> Self:
+        start, end = section or (None, None)
+        beats = self.positions / STEPS_PER_BEAT
+        hide = hide & (beats >= (start or 0)) & (beats < (np.inf if end is None else end))
+        return self._with(np.where(hide, self.vocab.mask_idx, self.ids), self.positions)
+
+    def mask_pitch(
+        self,
+        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
+    ) -> Self:
+        "`xxmask` for each pitch from the first beat of `section` up to, not including, the second."
+        return self._masked(self.vocab.pitch_of[self.ids] >= 0, section)
+
+    def mask_duration(
+        self,
+        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
+    ) -> Self:
+        "As `mask_pitch`, for the lengths of notes and of gaps."
+        return self._masked(self.vocab.steps_of[self.ids] >= 0, section)
+
+    def pad_to(
+        self,
+        length: int,  # In tokens
+    ) -> Self:
+        "Exactly `length` tokens: cut short, or followed by `xxpad` at position 0."
+        check_count("length", length, 0)
+        extra = (0, max(length - len(self), 0))
+        ids = np.pad(self.ids[:length], extra, constant_values=self.vocab.pad_idx)
+        return self._with(ids, np.pad(self.positions[:length], extra))
+
+    def remove_eos(self) -> Self:
+        "The tokens without `xxeos`."
+        keep = self.ids != self.vocab.eos_idx
+        return self._with(self.ids[keep], self.positions[keep])
+
+# %% ../../../nbs/api/music/08_item.ipynb #32eb32e6
+class _Showing(_Masking):
+    "Pictures and sound."
+
+    def show(
+        self,
+        ctx: Axes | None = None,  # Where to draw; a new figure if left out
+        *,
+        title: str | None = None,  # Written above the picture
+        figsize: tuple[float, float] = (8, 2.4),  # In inches
+    ) -> Axes:
+        "Draw a piano roll."
+        ax = piano_roll(visible_notes(self.ids, self.positions, self.vocab), ctx, figsize, self.metre)
+        if title:
+            ax.set_title(title, parse_math=False)
+        return ax
+
+    def play(
+        self,
+        *,
+        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
+        sample_rate: int = 22_050,  # In hertz
+    ) -> "Audio":
+        "An audio player for a notebook."
+        from IPython.display import Audio
+
+        audio = synthesise(
+            visible_notes(self.ids, self.positions, self.vocab), self.bpm if bpm is _OWN else bpm, sample_rate
+        )
+        return Audio(audio, rate=sample_rate, normalize=False)
+
+# %% ../../../nbs/api/music/08_item.ipynb #24e7018d
+class MusicItem(_Showing):
+    "Tokens of music: `ids`, and the `positions` in sixteenths at which they stand."
 
     def __init__(
         self,
@@ -112,177 +313,3 @@ class MusicItem(Item):
     ) -> Self:
         "The inverse of `to_text`."
         return cls((vocab or STANDARD_VOCAB).numericalize(text), vocab=vocab)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, MusicItem):
-            return NotImplemented
-        same_tokens = self.vocab == other.vocab and np.array_equal(self.ids, other.ids)
-        return same_tokens and np.array_equal(self.positions, other.positions)
-
-    def __repr__(self) -> str:
-        return f"MusicItem({len(self):,} tokens: {self.vocab.textify(self.ids[:12])}{' …' * (len(self) > 12)})"
-
-    def _with(self, ids: np.ndarray, positions: np.ndarray | None) -> Self:
-        return type(self)(ids, positions, vocab=self.vocab, source=self.source, bpm=self.bpm, metre=self.metre)
-
-    def _timing(self, bpm: float = _OWN) -> Timing:
-        return Timing.of(self.bpm if bpm is _OWN else bpm, self.metre)
-
-    def _as_piece(self, vocab: MusicVocab) -> Tokens:
-        return Tokens(self.with_vocab(vocab).ids, self.positions, (), self._timing())
-
-    def _prefix_length(self) -> int:
-        return int(np.r_[is_music(self.ids, self.vocab) | (self.ids == self.vocab.eos_idx), True].argmax())
-
-    def to_text(self) -> str:
-        "The tokens, joined by spaces."
-        return self.vocab.textify(self.ids)
-
-    def to_npenc(self) -> np.ndarray:
-        "The `[pitch, length]` and `[-1, gap]` rows."
-        return ids_to_npenc(self.ids, self.vocab)
-
-    def to_tensor(
-        self,
-        device: torch.device | str | None = None,  # Where to put it
-    ) -> torch.Tensor:
-        "A copy of the ids as an int64 tensor."
-        return torch.tensor(self.ids, device=device)
-
-    def to_midi(
-        self,
-        path: FilePath,  # The file to write
-        *,
-        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
-    ) -> Path:
-        "Write a MIDI file for piano in the item's metre, and return its path."
-        data = write_midi(piano_score(separate_voices(from_npenc(self.to_npenc())), self._timing(bpm)))
-        with atomic_write(path) as file:
-            file.write(data)
-        return Path(path)
-
-    def to_stream(
-        self,
-        *,
-        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
-    ) -> "Score":
-        "A music21 score for piano in the item's metre."
-        from fastbunch.music.formats.streams import to_stream
-
-        return to_stream(from_npenc(self.to_npenc()), self._timing(bpm))
-
-    def with_vocab(
-        self,
-        vocab: MusicVocab,  # It must have every token that is used
-    ) -> Self:
-        "The same tokens under the ids of `vocab`."
-        ids = translation(self.vocab, vocab, self.ids)[self.ids]
-        return type(self)(ids, self.positions, vocab=vocab, source=self.source, bpm=self.bpm, metre=self.metre)
-
-    def transpose(
-        self,
-        semitones: int,  # Upward if positive
-    ) -> Self:
-        "Every note moved by `semitones`. Raises `ValueError` rather than move one off the piano."
-        is_note = self.vocab.pitch_of[self.ids] >= 0
-        moved = self.vocab.pitch_of[self.ids[is_note]] + semitones
-        if (off := moved[moved > HIGHEST_PITCH] if semitones > 0 else moved[moved < LOWEST_PITCH]).size and semitones:
-            raise ValueError(f"Transposing by {semitones} gives pitch {off[0]}, which is off the piano")
-        ids = self.ids.copy()
-        ids[is_note] = self.vocab.note_ids[moved]
-        return self._with(ids, self.positions)
-
-    def append(
-        self,
-        other: "MusicItem",  # The piece that follows
-    ) -> Self:
-        "This piece, then `other`: after the last note has ended, or after the closing gap if there is one."
-        first, second = self.to_npenc(), other.to_npenc()
-        if len(first) and len(second) and first[-1, 0] != SEPARATOR:
-            notes = from_npenc(first)
-            gap = (notes.onset + notes.length).max() - notes.onset[-1]
-            if second[0, 0] == SEPARATOR:
-                gap, second = gap + second[0, 1], second[1:]
-            first = np.r_[first, [[SEPARATOR, gap]]]
-        add_eos = bool((other.ids == other.vocab.eos_idx).any())
-        body = npenc_to_ids(split_gaps(np.r_[first, second]), self.vocab, add_eos=add_eos)[2:]
-        prefix = self.ids[: self._prefix_length()]
-        return self._with(np.r_[prefix if len(first) else prefix[:2], body], None)
-
-    def trim_to_beat(
-        self,
-        beat: float,  # In quarter notes from the start
-        *,
-        include_last_sep: bool = False,  # Keep the gap after the last note
-    ) -> Self:
-        "The prefix and whatever starts before `beat`, without a closing gap unless it is asked for."
-        later = np.r_[self.positions >= beat * STEPS_PER_BEAT, True]
-        end = max(int(later.argmax()), self._prefix_length())
-        while not include_last_sep and end >= 2 and self.ids[end - 2] == self.vocab.sep_idx:
-            end -= 2
-        return self._with(self.ids[:end], self.positions[:end])
-
-    def _masked(self, hide: np.ndarray, section: tuple[float | None, float | None] | None) -> Self:
-        start, end = section or (None, None)
-        beats = self.positions / STEPS_PER_BEAT
-        hide = hide & (beats >= (start or 0)) & (beats < (np.inf if end is None else end))
-        return self._with(np.where(hide, self.vocab.mask_idx, self.ids), self.positions)
-
-    def mask_pitch(
-        self,
-        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
-    ) -> Self:
-        "`xxmask` for each pitch from the first beat of `section` up to, not including, the second."
-        return self._masked(self.vocab.pitch_of[self.ids] >= 0, section)
-
-    def mask_duration(
-        self,
-        section: tuple[float | None, float | None] | None = None,  # In beats; the whole piece if left out
-    ) -> Self:
-        "As `mask_pitch`, for the lengths of notes and of gaps."
-        return self._masked(self.vocab.steps_of[self.ids] >= 0, section)
-
-    def pad_to(
-        self,
-        length: int,  # In tokens
-    ) -> Self:
-        "Exactly `length` tokens: cut short, or followed by `xxpad` at position 0."
-        check_count("length", length, 0)
-        extra = (0, max(length - len(self), 0))
-        ids = np.pad(self.ids[:length], extra, constant_values=self.vocab.pad_idx)
-        return self._with(ids, np.pad(self.positions[:length], extra))
-
-    def remove_eos(self) -> Self:
-        "The tokens without `xxeos`."
-        keep = self.ids != self.vocab.eos_idx
-        return self._with(self.ids[keep], self.positions[keep])
-
-    def show(
-        self,
-        ctx: Axes | None = None,  # Where to draw; a new figure if left out
-        *,
-        title: str | None = None,  # Written above the picture
-        figsize: tuple[float, float] = (8, 2.4),  # In inches
-    ) -> Axes:
-        "Draw a piano roll."
-        ax = piano_roll(visible_notes(self.ids, self.positions, self.vocab), ctx, figsize)
-        if title:
-            ax.set_title(title, parse_math=False)
-        return ax
-
-    def play(
-        self,
-        *,
-        bpm: float = _OWN,  # Quarter notes a minute; the item's own if left out
-        sample_rate: int = 22_050,  # In hertz
-    ) -> "Audio":
-        "An audio player for a notebook."
-        from IPython.display import Audio
-
-        audio = synthesise(
-            visible_notes(self.ids, self.positions, self.vocab), self.bpm if bpm is _OWN else bpm, sample_rate
-        )
-        return Audio(audio, rate=sample_rate, normalize=False)

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 
 from ..core.data.items import Item
 from ..core.io.files import FilePath, atomic_write
-from . import display
+from .display import score_roll, synthesise
 from .formats.encoding import whole_score
 from .formats.pieces import Parsing, load_one
 from fastbunch.music.formats.score import (
@@ -133,7 +133,7 @@ class ScoreItem(_StoredScore):
         figsize: tuple[float, float] = (8, 3),  # In inches
     ) -> Axes:
         "Draw a piano roll."
-        ax = display.score_roll(self, ctx, figsize)
+        ax = score_roll(self, ctx, figsize)
         if title:
             ax.set_title(title, parse_math=False)
         return ax
@@ -146,5 +146,5 @@ class ScoreItem(_StoredScore):
         "An audio player for a notebook, with a sketch of the piece: its pitched notes in one tone and one tempo."
         from IPython.display import Audio
 
-        audio = display.synthesise(to_notes(self), timing_of(self).bpm, sample_rate)
+        audio = synthesise(to_notes(self), timing_of(self).bpm, sample_rate)
         return Audio(audio, rate=sample_rate, normalize=False)

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
+from ..core.io.report import DataError
+
 # %% ../../../nbs/api/music/01_vocab.ipynb #742d5e7c
 MAX_DURATION = 160
 _SPECIALS = ("xxbos", "xxpad", "xxeos", "xxs2scls", "xxmask", "xxcseq", "xxmseq", "xxnscls", "xxsep")
@@ -52,7 +54,7 @@ class MusicVocab:
         try:
             return np.array([self.stoi[t] for t in (tokens.split() if isinstance(tokens, str) else tokens)], np.int64)
         except KeyError as error:
-            raise ValueError(f"The vocabulary has no token {error}") from None
+            raise DataError(f"The vocabulary has no token {error}") from None
 
     def textify(
         self,

@@ -94,9 +94,9 @@ def _passes(text: str) -> frozenset[int]:
     spans = [[min(whole_number(end), 100) for end in span.split("-")] for span in text.lstrip("[").split(",")]
     return frozenset(number for span in spans for number in range(span[0], span[-1] + 1))
 
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #49c2cf23
-class _Fields:
-    "The voices of a tune, and what its fields do to them."
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #04675c5b
+class _Voices:
+    "The voices of a tune, and what its directives do to them."
 
     def __init__(self) -> None:
         self.header = self.voice = Voice(unit=0)  # Fields go to the header until a voice starts
@@ -115,6 +115,29 @@ class _Fields:
             )
         self.voice = self.voices[name]
         return self.voice
+
+    def _directive(self, name: str = "", what: str = "", *values: str) -> None:
+        settings = self.voice.settings if self.in_body or not self.declared else next(reversed(self.declared.values()))
+        numbers = [int(value) for value in values if re.fullmatch(r"[-+]?\d{1,3}", value)]
+        if name == "linebreak":
+            self.bangs_break = "!" in (what, *values)
+        elif name == "propagate-accidentals" or (name, what) in (("MIDI", "nobarlines"), ("MIDI", "barlines")):
+            self.voice.settings["propagate-accidentals"] = "not" if what == "nobarlines" else what
+        elif name == "MIDI" and numbers and what == "program":
+            settings["program"] = numbers[-1] % 128
+        elif name == "MIDI" and numbers and what == "channel":
+            settings["is_drum"] = numbers[0] == 10
+        elif name == "MIDI" and numbers and what in ("transpose", "rtranspose"):
+            settings["midi-transpose"] = numbers[0] + int(settings.get("midi-transpose", 0)) * (what == "rtranspose")
+        elif name == "MIDI" and what == "voice" and (found := re.search(r"instrument (\d{1,3})", " ".join(values))):
+            own = (
+                self.voices[values[0]].settings if values[0] in self.voices else self.declared.get(values[0], settings)
+            )
+            own["program"] = (int(found[1]) - 1) % 128
+
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #a24ff431
+class _Fields(_Voices):
+    "Reads the fields."
 
     def field(self, letter: str, text: str) -> None:
         voice, marks = self.voice, self.voice.bars[-1].marks
@@ -155,28 +178,9 @@ class _Fields:
             voice.unit, self.in_body = voice.unit or QUARTER // (4 if is_short else 2), True
             self.field("Q", self.tempo)
 
-    def _directive(self, name: str = "", what: str = "", *values: str) -> None:
-        settings = self.voice.settings if self.in_body or not self.declared else next(reversed(self.declared.values()))
-        numbers = [int(value) for value in values if re.fullmatch(r"[-+]?\d{1,3}", value)]
-        if name == "linebreak":
-            self.bangs_break = "!" in (what, *values)
-        elif name == "propagate-accidentals" or (name, what) in (("MIDI", "nobarlines"), ("MIDI", "barlines")):
-            self.voice.settings["propagate-accidentals"] = "not" if what == "nobarlines" else what
-        elif name == "MIDI" and numbers and what == "program":
-            settings["program"] = numbers[-1] % 128
-        elif name == "MIDI" and numbers and what == "channel":
-            settings["is_drum"] = numbers[0] == 10
-        elif name == "MIDI" and numbers and what in ("transpose", "rtranspose"):
-            settings["midi-transpose"] = numbers[0] + int(settings.get("midi-transpose", 0)) * (what == "rtranspose")
-        elif name == "MIDI" and what == "voice" and (found := re.search(r"instrument (\d{1,3})", " ".join(values))):
-            own = (
-                self.voices[values[0]].settings if values[0] in self.voices else self.declared.get(values[0], settings)
-            )
-            own["program"] = (int(found[1]) - 1) % 128
-
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #1f076d9d
-class _Tune(_Fields):
-    "Reads the lines of music."
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #5cdf57fd
+class _Symbols(_Fields):
+    "Reads the symbols between the notes."
 
     def __init__(self) -> None:
         super().__init__()
@@ -184,48 +188,12 @@ class _Tune(_Fields):
         self.in_grace = False
         self.unknown: Counter[str] = Counter()
 
-    def music(self, line: str) -> None:
-        line = expand_macros(line, self.macros) if self.macros else line
-        for found in _SYMBOL.finditer(line.replace("!", " ") if self.bangs_break else line):
-            if (kind := found.lastgroup) == "silent" or kind == "break":
-                continue
-            if kind == "field":
-                self.close()
-                self.field(found[0][1], found[0][3:-1].strip())
-                continue
-            voice = self.voice if self.voice is not self.header else self.enter(next(iter(self.declared), "1"))
-            if self.label and kind in ("note", "rest", "open") and self.label not in dict(voice.labels[-1:]):
-                voice.label(self.label)
-            if kind != "note":
-                self._symbol(voice, str(kind), found)
-                continue
-            if found[3]:
-                self.unknown[found[2] + found[3]] += 1  # A microtone, read as the whole accidental
-            member = voice.note(found[2], found[4], found[5], found[6])
-            if self.in_grace:
-                voice.grace(member[1])
-            elif self.chord is not None:
-                self.chord.append(member)
-            else:
-                voice.add([member], member[1].length)
-
     def close(self, length: str = "") -> None:
         if self.chord:
             self.voice.add(self.chord, scaled(self.chord[0][1].length, length))
         self.chord = None
 
-    def _decoration(self, voice: Voice, found: re.Match[str]) -> None:
-        name = found[0].strip("!+")
-        if name in DYNAMICS:
-            voice.velocity = DYNAMICS[name]
-        elif sign := _JUMPS.get(name) or _JUMPS.get(name[:4]):
-            voice.sign(sign, found.string[found.end() : found.end() + 9].lstrip().startswith(("|", ":", "[|")))
-        elif found[0][0] == "+" and _OLD_CHORD.match(name):
-            length = re.match(r"[\d/]*", found.string[found.end() : found.end() + 9])
-            self.music(f"[{name}]{length[0] if length else ''}")
-
-    def _symbol(self, voice: Voice, kind: str, found: re.Match[str]) -> None:
-        text = found[0]
+    def _symbol(self, voice: Voice, kind: str, text: str) -> None:
         if kind == "bar":
             if self.chord is not None or self.in_grace:
                 self.unknown["{" if self.in_grace else "["] += 1
@@ -246,8 +214,6 @@ class _Tune(_Fields):
             voice.tuplet(*map(whole_number, [*text[1:].split(":"), "", ""][:3]))
         elif kind == "ending":
             voice.ending(_passes(text))
-        elif kind == "decoration":
-            self._decoration(voice, found)
         elif text[0] in "{}":
             self.in_grace = text != "}"
         elif kind in ("open", "close") and not self.in_grace:
@@ -259,6 +225,45 @@ class _Tune(_Fields):
             voice.overlay()
         elif kind == "unknown":
             self.unknown[text[0]] += 1
+
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #12960a13
+class _Tune(_Symbols):
+    "Reads the lines of music."
+
+    def music(self, line: str) -> None:
+        line = expand_macros(line, self.macros) if self.macros else line
+        for found in _SYMBOL.finditer(line.replace("!", " ") if self.bangs_break else line):
+            if (kind := found.lastgroup) == "silent" or kind == "break":
+                continue
+            if kind == "field":
+                self.close()
+                self.field(found[0][1], found[0][3:-1].strip())
+                continue
+            voice = self.voice if self.voice is not self.header else self.enter(next(iter(self.declared), "1"))
+            if self.label and kind in ("note", "rest", "open") and self.label not in dict(voice.labels[-1:]):
+                voice.label(self.label)
+            if kind != "note":
+                self._decoration(voice, found) if kind == "decoration" else self._symbol(voice, str(kind), found[0])
+                continue
+            if found[3]:
+                self.unknown[found[2] + found[3]] += 1  # A microtone, read as the whole accidental
+            member = voice.note(found[2], found[4], found[5], found[6])
+            if self.in_grace:
+                voice.grace(member[1])
+            elif self.chord is not None:
+                self.chord.append(member)
+            else:
+                voice.add([member], member[1].length)
+
+    def _decoration(self, voice: Voice, found: re.Match[str]) -> None:
+        name = found[0].strip("!+")
+        if name in DYNAMICS:
+            voice.velocity = DYNAMICS[name]
+        elif sign := _JUMPS.get(name) or _JUMPS.get(name[:4]):
+            voice.sign(sign, found.string[found.end() : found.end() + 9].lstrip().startswith(("|", ":", "[|")))
+        elif found[0][0] == "+" and _OLD_CHORD.match(name):
+            length = re.match(r"[\d/]*", found.string[found.end() : found.end() + 9])
+            self.music(f"[{name}]{length[0] if length else ''}")
 
 # %% ../../../../nbs/api/music/formats/07_abc.ipynb #814eb5db
 def _part(voice: Voice, order: str) -> Part:

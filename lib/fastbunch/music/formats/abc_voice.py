@@ -93,6 +93,10 @@ class Rhythm(Spelling):
         if p:
             self.tuplets.append([p, q or {2: 3, 3: 2, 4: 3, 6: 2, 8: 3}.get(p, 3 if is_compound else 2), r or p])
 
+# %% ../../../../nbs/api/music/formats/06_abc_voice.ipynb #8f031a39
+class _Revising(Rhythm):
+    "The signs that change what has been read."
+
     def broken(self, signs: str) -> None:
         if self.last:
             (bar, members, length), whole = self.last, 2 ** min(len(signs), 8)
@@ -114,7 +118,7 @@ class Rhythm(Spelling):
 
 # %% ../../../../nbs/api/music/formats/06_abc_voice.ipynb #031e26e9
 @dataclass
-class Voice(Rhythm):
+class Voice(_Revising):
     "One voice of a tune, while it is read."
 
     labels: list[tuple[str, int]] = field(default_factory=list)  # Each `P:` with the bar at which it stands

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['TIME', 'STATUS', 'A', 'B', 'CHUNK', 'IS_DRUM', 'DURATION', 'TRACK', 'RELEASE', 'PRESS', 'CONTROL', 'PROGRAM', 'BEND',
            'SYSTEM', 'SYSEX', 'META', 'NAME', 'LYRIC', 'PORT', 'END', 'TEMPO', 'METRE', 'KEY', 'HIGH_BYTES',
-           'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK', 'decode_events', 'pair_presses', 'deal_tracks', 'by_track']
+           'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK', 'SWITCHES', 'LAST_TIME', 'decode_events', 'pair_presses',
+           'deal_tracks', 'by_track']
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #c9e351cd
 import numpy as np
@@ -17,7 +18,8 @@ TIME, STATUS, A, B, CHUNK, IS_DRUM, DURATION, TRACK = range(8)
 RELEASE, PRESS, CONTROL, PROGRAM, BEND, SYSTEM = 0x8, 0x9, 0xB, 0xC, 0xE, 0xF  # The high half of a status
 SYSEX, META = 0xF0, 0x100
 NAME, LYRIC, PORT, END, TEMPO, METRE, KEY = (META + kind for kind in (0x03, 0x05, 0x21, 0x2F, 0x51, 0x58, 0x59))
-HIGH_BYTES, LONG_DELAYS, CUT_EVENTS, DAMAGED_CHUNK = range(4)  # What `decode_events` counts
+# What `decode_events` tells beside the events. `SWITCHES` counts the messages that could turn drums on or off.
+HIGH_BYTES, LONG_DELAYS, CUT_EVENTS, DAMAGED_CHUNK, SWITCHES, LAST_TIME = range(6)
 
 
 @kernel
@@ -33,21 +35,21 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #2517f1d8
 @kernel
 def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the faults `(4,)`."
-    events, faults, n = np.empty((len(data) // 2 + 1, 8), np.int64), np.zeros(4, np.int64), 0
+    "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(6,)`."
+    events, facts, n = np.empty((len(data) // 2 + 1, 8), np.int64), np.zeros(6, np.int64), 0
     for chunk in range(len(bounds)):
         at, end, time, running = bounds[chunk, 0], bounds[chunk, 1], 0, 0
         while at < end:
             delay, after = _number(data, at, end)
             if after >= end:
                 break
-            faults[LONG_DELAYS] += after - at > 4
+            facts[LONG_DELAYS] += after - at > 4
             time, status, at, a, b = time + delay, np.int64(data[after]), after + 1, 0, 0
             if status < 0x80:
                 status, at = running, after
             if status == 0:
-                faults[DAMAGED_CHUNK] = chunk + 1
-                return events[:n], faults
+                facts[DAMAGED_CHUNK] = chunk + 1
+                return events[:n], facts
             if status == 0xFF or status == 0xF0 or status == 0xF7:
                 if status == 0xFF and at < end:
                     status, at = META + data[at], at + 1
@@ -62,19 +64,20 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
                 size, running = 1 if status >> 5 == 6 else 2, status
                 if at + size <= end:
                     a, b = np.int64(data[at]), np.int64(data[at + size - 1])
-                    faults[HIGH_BYTES] += (a | b) > 127
+                    facts[HIGH_BYTES] += (a | b) > 127
                     a, b = min(a, 127), min(b, 127)
                 at += size
                 if status >> 4 == PRESS and b == 0:
                     status -= 0x10
             if at > end:
-                faults[CUT_EVENTS] += status != 0xFF
+                facts[CUT_EVENTS] += status != 0xFF
                 break
             events[n, TIME], events[n, STATUS], events[n, A], events[n, B] = time, status, a, b
             events[n, CHUNK], events[n, IS_DRUM] = chunk, status < SYSEX and status & 15 == 9
             events[n, DURATION], events[n, TRACK] = -1, -1
-            n += 1
-    return events[:n], faults
+            facts[SWITCHES] += status == SYSEX or (status >> 4 == CONTROL and a == 0 and b >= 120)
+            facts[LAST_TIME], n = max(facts[LAST_TIME], time), n + 1
+    return events[:n], facts
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #673324b4
 @kernel

@@ -23,12 +23,14 @@ from fastbunch.music.formats.events import (
     HIGH_BYTES,
     IS_DRUM,
     KEY,
+    LAST_TIME,
     LONG_DELAYS,
     METRE,
     NAME,
     PORT,
     PRESS,
     STATUS,
+    SWITCHES,
     SYSEX,
     TEMPO,
     TIME,
@@ -119,7 +121,6 @@ _XG, _XG_PART = (
 )
 _GM2 = re.compile(rb"\x7e.\x09\x03", re.DOTALL)
 _GS_CHANNELS = (9, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15)
-_MAY_SWITCH = re.compile(rb"\x42\x12\x40|\x4c\x08|\0[\x78\x79\x7e\x7f]")
 
 
 def _switches(data: bytes, events: np.ndarray) -> list[tuple[int, int, int, bool]]:
@@ -177,7 +178,7 @@ def _marks(data: bytes, events: np.ndarray) -> tuple[dict[int, list[tuple[int, .
     "The rows of the tempos, metres and keys in order of time, and the name of each chunk."
     marks: dict[int, list[tuple[int, ...]]] = {TEMPO: [], METRE: [], KEY: []}
     names = {}
-    for time, kind, at, size, chunk in events[events[:, STATUS] >= NAME, : CHUNK + 1].tolist():
+    for time, kind, at, size, chunk in events.compress(events[:, STATUS] >= NAME, axis=0)[:, : CHUNK + 1].tolist():
         if kind == NAME:
             names[chunk] = data[at : at + size]
         elif kind == TEMPO and size >= 3 and (microseconds := int.from_bytes(data[at : at + 3])):
@@ -215,23 +216,25 @@ def parse_midi(data: bytes, *, details: bool = True) -> Score:
     data = _unwrap(data) if data[:4] == b"RIFF" else data
     division, bounds, changes = _outline(data)
     events, counts = decode_events(np.frombuffer(data, np.uint8), np.array(bounds, np.int64).reshape(-1, 2))
-    if any(faults := counts.tolist()):
-        if faults[DAMAGED_CHUNK]:
-            raise DataError(f"track {faults[DAMAGED_CHUNK]} is damaged: it has data before any event")
-        changes += counted(faults[HIGH_BYTES], "lowered data bytes above 127")
-        changes += counted(faults[LONG_DELAYS], "mended {} written in more than four bytes", "delay")
-        changes += counted(faults[CUT_EVENTS], "dropped {} cut off by the end of a track", "event")
+    facts = counts.tolist()
+    if any(facts[:SWITCHES]):
+        if facts[DAMAGED_CHUNK]:
+            raise DataError(f"track {facts[DAMAGED_CHUNK]} is damaged: it has data before any event")
+        changes += counted(facts[HIGH_BYTES], "lowered data bytes above 127")
+        changes += counted(facts[LONG_DELAYS], "mended {} written in more than four bytes", "delay")
+        changes += counted(facts[CUT_EVENTS], "dropped {} cut off by the end of a track", "event")
     if division & 0x8000:
         events[:, TIME] = _smpte_to_beats(events[:, TIME], division, _marks(data, events)[0][TEMPO])
-        division = _FINE_TICKS
-    if len(events) and events[:, TIME].max() > LAST_TICK:
+        division, facts[LAST_TIME] = _FINE_TICKS, events[:, TIME].max(initial=0)
+    if facts[LAST_TIME] > LAST_TICK:
         raise DataError(f"a time is beyond {LAST_TICK:,} ticks")
-    if _MAY_SWITCH.search(data):
+    if facts[SWITCHES]:
         _mark_drums(data, events)
     changes += counted(pair_presses(events), "dropped {} with no note-off")
     tracks, (marks, names) = deal_tracks(events), _marks(data, events)
     score = Score(by_track(events, PRESS, len(tracks)), tracks[:, :2], division, changes=changes)
-    score.tempos, score.metres = as_table(marks[TEMPO], 2), as_table(marks[METRE], 3)
+    score.tempos = np.array(marks[TEMPO], np.int32).reshape(-1, 2)
+    score.metres = np.array(marks[METRE], np.int32).reshape(-1, 3)
     if details:
         score.names = _decoded([names.get(chunk, b"") for chunk in tracks[:, 2].tolist()])
         score.names += ("",) * (len(tracks) - len(score.names))

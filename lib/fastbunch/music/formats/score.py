@@ -186,20 +186,21 @@ def to_notes(score: Score) -> Notes:
     time, duration, pitch, _, track = rows.T
     notes = quantise(time, pitch, duration, track, score.ticks_per_quarter)
     changes = counted(len(score.notes) - len(rows), "dropped {} of drums") + score.changes
-    if np.count_nonzero(time % score.ticks_per_quarter * STEPS_PER_BEAT % score.ticks_per_quarter):
+    if np.count_nonzero(time * np.int64(STEPS_PER_BEAT) != notes.onset * score.ticks_per_quarter):
         changes += counted(_count_merged(time, notes.onset, score.ticks_per_quarter), _MERGED)
     return replace(notes, changes=changes) if changes else notes
 
 # %% ../../../../nbs/api/music/formats/00_score.ipynb #da1a0b20
 def timing_of(score: Score) -> Timing:
     "The tempo and the metre with which `score` starts."
-    start = int(score.time.min()) if len(score.notes) else 0
-    microseconds, metre = Timing().microseconds, [-1, 4, 4]
-    for time, mark in score.tempos.tolist():
+    tempos, metres = score.tempos.tolist(), score.metres.tolist()
+    start = int(score.time.min()) if len(score.notes) and any(mark[0] for mark in tempos + metres) else 0
+    microseconds, metre = 500_000, [-1, 4, 4]
+    for time, mark in tempos:
         if time > start:
             break
         microseconds = mark or microseconds
-    for mark in score.metres.tolist():
+    for mark in metres:
         follows_upbeat = mark[0] * metre[2] == 4 * score.ticks_per_quarter * metre[1] and not metre[0]
         if mark[0] > start and not (follows_upbeat and metre[1] * mark[2] < mark[1] * metre[2]):
             break

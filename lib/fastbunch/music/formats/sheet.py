@@ -142,7 +142,7 @@ def _play(part: Part, order: Sequence[int], first_track: int, rows: dict[str, li
     now, previous, pedal = 0, -1, None
     for index in order:
         bar = part.bars[index]
-        restored = [(0, *each) for each in in_force[index].items()] if index != previous + 1 else []
+        restored = [(0, *each) for each in in_force[index].items()] if index != previous + 1 and not bar.endings else []
         for offset, name, values in restored + bar.marks:
             time = _ticks(now + offset)
             if name != "pedals":
