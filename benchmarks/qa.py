@@ -6,6 +6,7 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -13,6 +14,7 @@ from benchmarks.harness import Work, compare, verdict
 from fastbunch.core.io.files import cache_folder
 from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import QADataBunch, QAItemList, demo_items, qa_learner, read_qa, score_answers
+from fastbunch.qa.windows import words
 
 MAX_LENGTH, STRIDE = 384, 128
 RECIPE = "transformers' QA example recipe"
@@ -38,6 +40,7 @@ def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
             for paragraph in paragraphs
         ]
         (scratch / f"{n_questions}.json").write_text(json.dumps({"version": "1.1", "data": [{"paragraphs": made}]}))
+    shutil.copyfile(data / "text" / "xquad.en.json", scratch / "own.json")
     return data / "text", scratch
 
 
@@ -82,7 +85,7 @@ def recipe(rows: list[tuple[str, str, dict[str, Any]]], tokenizer: Any) -> int:
 
 
 def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
-    paragraphs = json.loads(path.read_text())["data"][0]["paragraphs"]
+    paragraphs = [each for article in json.loads(path.read_text())["data"] for each in article["paragraphs"]]
     rows = [(qa["question"], each["context"], qa["answers"][0]) for each in paragraphs for qa in each["qas"]]
     read_qa(path).save(saved := path.with_suffix(".npz"))
 
@@ -101,8 +104,13 @@ def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
         backend.encode_batch([each["context"] for each in paragraphs])
         return len(backend.encode_batch_fast([row[0] for row in rows]))
 
+    def without_word_cache() -> int:
+        with patch.object(words, "_stops_at_spaces", return_value=False):
+            return ours(from_file=False, cold=True)
+
     return {
         "loaded items to all batches, cold cache": lambda: ours(from_file=False, cold=True),
+        "the same without the cache of words": without_word_cache,
         RECIPE: lambda: recipe(rows, tokenizer),
         "JSON file to all batches, cold cache": lambda: ours(from_file=True, cold=True),
         "JSON file to all batches, warm cache": lambda: ours(from_file=True, cold=False),
@@ -112,6 +120,7 @@ def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
 
 def speed(folders: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
     tokenizer, met = load_tokenizer("FacebookAI/roberta-base"), []
+    compare("Preparing XQuAD as it is", "questions", _contenders(folders[1] / "own.json", tokenizer), {}, rounds)
     for n_questions, target in [(5, 3), (16, 8)]:
         contenders = _contenders(folders[1] / f"{n_questions}.json", tokenizer)
         met += compare(

@@ -1,6 +1,8 @@
 """Masked text: three books from Project Gutenberg, with RoBERTa's tokenizer for speed and a new one for learning."""
 
 import copy
+import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from fastai.data.core import DataLoaders
 from transformers import DataCollatorForLanguageModeling
 
 from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
-from fastbunch.language.tokenizers import load_tokenizer
+from fastbunch.language.tokenizers import load_tokenizer, train_tokenizer
 from fastbunch.text import MaskedLMConfig, MaskedTextDataBunch, TextItemList, mask_tokens, mlm_learner, read_text
 
 BS, BLOCK_SIZE = 64, 512
@@ -32,6 +34,7 @@ def speed(items: TextItemList, device: str, rounds: int) -> list[bool]:
     return [
         *_masking(rows[:BS], tokenizer, rounds),
         *_batches(dls, rows[: 8 * BS], device, rounds),
+        *_isolated(repeated, dls, rounds),
         *_step(items, tokenizer, device, rounds),
     ]
 
@@ -65,6 +68,23 @@ def _batches(dls: MaskedTextDataBunch, rows: torch.Tensor, device: str, rounds: 
     }
     targets = {"DataCollatorForLanguageModeling": 30}
     return compare(f"Batches of {BS}×{BLOCK_SIZE}", "tokens", contenders, targets, rounds)
+
+
+def _isolated(items: TextItemList, plain: MaskedTextDataBunch, rounds: int) -> list[bool]:
+    options = {"tokenizer": plain.tokenizer, "bs": BS, "valid_pct": 0, "device": plain.device, "isolate": True}
+    loaders = {
+        size: MaskedTextDataBunch.from_source(items, block_size=size, **options).train for size in (128, BLOCK_SIZE)
+    }
+    contenders = {
+        "isolate=True, best fit anew each epoch": lambda: count_elements(loaders[BLOCK_SIZE]),
+        "packed": lambda: count_elements(plain.train),
+    }
+    met = compare(f"Isolated batches of {BS}×{BLOCK_SIZE}", "tokens", contenders, {"packed": 0.5}, rounds)
+    for size, loader in loaders.items():
+        padding = 1 - torch.cat([batch[1] for batch in loader.new(drop_last=False)]).float().mean().item()
+        print(f"Padding in rows of {size}: {padding:.2%}   target 2%: {verdict(padding < 0.02)}")
+        met.append(padding < 0.02)
+    return met
 
 
 def _step(
@@ -104,7 +124,17 @@ def unigram_loss(dls: MaskedTextDataBunch) -> float:
     return float(-np.log(counts / counts.sum())[targets.numpy()].mean())
 
 
+def tokens_a_word(udhr: Path) -> None:
+    """What the tokenizer that we train makes of two scripts with vowel signs, beside English."""
+    texts = {name: each["text"] for name, each in json.loads(udhr.read_text("utf-8")).items()}
+    print("\nTokens a word on the UDHR, with a tokenizer trained on that language's text")
+    for name in ("hin", "tam", "eng"):
+        tokenizer = train_tokenizer(texts[name].splitlines())
+        print(f"{name}: {len(tokenizer.tokenize(texts[name])) / len(texts[name].split()):.2f}")
+
+
 def learning(items: TextItemList, device: str, seconds: int = 90) -> list[bool]:
+    tokens_a_word(Path(os.environ["FASTBUNCH_TEST_DATA"], "rendered", "udhr.json"))
     print(f"\nMasked loss on held-out paragraphs after {seconds} seconds of training from nothing, on one core")
     torch.manual_seed(0)
     dls = MaskedTextDataBunch.from_source(items, bs=16, block_size=64, vocab_size=4096, device=device)

@@ -51,7 +51,7 @@ FILES = {
     "flattened.csv": pd.json_normalize(ROWS).to_csv().encode(),
     "pandas.json": pd.DataFrame(ROWS).to_json().encode(),
     "article.json": json.dumps(squad(range(3))["data"][0]).encode(),
-    "paragraphs.csv": pd.DataFrame(squad(range(3))["data"][0]["paragraphs"]).assign(title="Town").to_csv().encode(),
+    "nested.csv": pd.DataFrame(squad(range(3))["data"]).to_csv().encode(),
     "printed.csv": as_csv(ROWS).encode(),
     "arrays.csv": as_csv(ROWS, lambda answers: repr(with_arrays(answers))).encode(),
     "json.tsv": as_csv(ROWS, json.dumps, delimiter="\t").encode(),

@@ -30,7 +30,7 @@ def first_position(network: Network) -> int:
 
 def context_length(network: Network) -> int | None:
     "The most tokens in a row, if the configuration says."
-    limit = getattr(network.config, "max_position_embeddings", None)
+    limit = getattr(getattr(network, "config", None), "max_position_embeddings", None)
     return None if limit is None or limit < 1 else limit - first_position(network)
 
 

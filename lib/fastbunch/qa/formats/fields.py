@@ -8,6 +8,7 @@ __all__ = ['Fields', 'ANSWER_NAMES', 'NAMES', 'Names', 'like_labels']
 # %% ../../../../nbs/api/qa/formats/01_fields.ipynb #b5cce0a6
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from ...core.io.options import check_choice
@@ -25,6 +26,7 @@ _FLATTENED = {"answers.text": "answers", "answers.answer_start": "answer_start"}
 _LABEL = re.compile(
     r"(?!plausible).*(answer|label|target|gold|truth|response|solution|reference).*|text|output|spans?|ans|a"
 )
+_plain = lru_cache(1024)(column_name)  # Every record repeats the same few names
 
 
 class Names:
@@ -42,7 +44,7 @@ class Names:
         "`record` with each field under our name for it. Anything but a mapping has no fields."
         if not isinstance(record, Mapping):
             return {}
-        own = {column_name(name): value for name, value in record.items()}
+        own = {_plain(name): value for name, value in record.items()}
         named = {ours: own[name] for name, ours in _FLATTENED.items() if name in own} | own
         given = {ours: own[name] for ours, name in self.theirs.items() if name in own}
         if given:

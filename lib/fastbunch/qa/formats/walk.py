@@ -117,18 +117,22 @@ class _Walk(_Stories):
             elif "story" in fields and "questions" in fields and "qas" not in fields:
                 self.story(place, fields)
             else:
-                self.descend(place, fields, record)
+                self.descend(place, fields, record, above)
         except Exception as error:
             self.report.skip(f"{self.name}#{place}", cause(error))
 
-    def descend(self, place: str, fields: Fields, record: Any) -> None:
-        above = {name: fields[name] for name in ("title", "split", "context") if name in fields}
+    def descend(self, place: str, fields: Fields, record: Any, above: Fields) -> None:
+        is_titled = "qas" not in fields or "title" in self.names.theirs  # The title of a paragraph is not a domain
+        above = {
+            **above,
+            **{name: fields[name] for name in ("split", "context", *["title"] * is_titled) if name in fields},
+        }
         if name := next((name for name in ("qas", "paragraphs") if name in fields), None):
             for number, each in enumerate(_inside(fields[name], name), 1):
                 self.visit(f"{place}, {'question' if name == 'qas' else 'paragraph'} {number}", each, above)
-        elif isinstance(fields.get("data"), list):
+        elif isinstance(fields.get("data"), list | Mapping):
             self.is_squad2 |= str(fields.get("version")).lstrip("v").startswith("2")
-            for number, entry in enumerate(fields["data"], 1):
+            for number, entry in enumerate(as_list(fields["data"]), 1):
                 self.visit(f"entry {number}", entry, {"split": fields.get("split")})
         elif isinstance(header := fields.get("header"), Mapping):
             self.header = {"title": header.get("dataset"), "split": header.get("split")}
