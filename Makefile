@@ -25,7 +25,7 @@ test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api
 	$(PYTEST) -m "not whole"
 
-# Also the tutorials in a Jupyter kernel, the manual's examples, and installed copies of the package.
+# Also the tutorials in a Jupyter kernel, the manual's examples, a cluster, and installed copies of the package.
 test-all: test
 	$(PYTEST) -m whole
 

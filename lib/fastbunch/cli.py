@@ -64,7 +64,7 @@ def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any], us
         parser.add_argument(f"--{each.name.replace('_', '-')}", default=each.default, help=text, **how)
     return [each.name for each in parameters]
 
-
+# %% ../../nbs/api/01_cli.ipynb #898a9ef4
 def flags_of(parser: argparse.ArgumentParser, command: str, pipeline: str) -> dict[str, list[str]]:
     "Add the flags of one pipeline's `command`, and return their names by what takes them."
     from fastbunch.core.train.commands import Run
@@ -85,7 +85,7 @@ def flags_of(parser: argparse.ArgumentParser, command: str, pipeline: str) -> di
         if function
     }
 
-
+# %% ../../nbs/api/01_cli.ipynb #4098cc2b
 def _share(text: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"(\d+)/(\d+)", text)) or int(found[1]) >= int(found[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1")
@@ -166,7 +166,7 @@ def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> N
             print("  " + sign.join(same[:4]) + f"{sign}…" * (len(same) > 4))
     print(items.report)
 
-
+# %% ../../nbs/api/01_cli.ipynb #36cb7b2b
 def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, options: dict[str, Any]) -> None:
     from fastbunch.core.data.loading.databunch import names_split
     from fastbunch.core.train.commands import Run
@@ -212,7 +212,7 @@ def _prepare(commands: ModuleType, arguments: argparse.Namespace, options: dict[
     announce(report, options["read"].get("errors", "warn"))
     print(f"Prepared {n_items:,} items in {out}")
 
-
+# %% ../../nbs/api/01_cli.ipynb #017d0bfc
 def _evaluate(items: Any, learn: Any, arguments: argparse.Namespace) -> None:
     from fastbunch.core.train.commands import score
 

@@ -28,7 +28,7 @@ from helpers import ROOT, quietly, reasons, same_batches
 from processes import free_port
 from text.making import document
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.whole, pytest.mark.xdist_group("cluster")]
 
 
 def start(stack, *command, **options):

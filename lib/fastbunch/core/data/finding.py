@@ -123,7 +123,7 @@ def _files(given: list[Source], wanted: Wanted, report: Report) -> Iterator[tupl
             if not found and (len(report.skipped) == n_skipped or report.skipped[-1].source != name):
                 report.skip(name, f"the folder holds no {', '.join(wanted.suffixes)} file")
 
-
+# %% ../../../../nbs/api/core/data/07_finding.ipynb #e64c71de
 def _root(names: list[str]) -> str:
     "What `names` have in common, up to a whole folder and before any glob."
     start = os.path.commonprefix([f"{name}/" for name in names])

@@ -56,7 +56,7 @@ def concatenate(lists: Sequence[ListType]) -> ListType:
     "The items of `lists`, one list after the other."
     return _joined(lists, {})
 
-
+# %% ../../../../nbs/api/core/data/12_mixing.ipynb #3a2a5b9d
 def mix(
     lists: Sequence[ListType],  # Item lists of one kind, from a reader or subsets of such lists
     weights: Sequence[float] | None = None,  # The share of each in training; equal shares if left out

@@ -64,7 +64,7 @@ def _skipped(name: str, source: Source, reason: str) -> _Parsed:
     report.skip(source.name, reason)
     return _Parsed(Spool(None), {name: 0}, {name: report.to_dict()})
 
-
+# %% ../../../../nbs/api/core/data/08_reading.ipynb #eeb33cb6
 @dataclass(frozen=True)
 class _Parsing:
     "All that a worker needs, wherever it runs."
@@ -144,7 +144,7 @@ def read_finished(list_type: type[ListType], given: list[Source]) -> ListType | 
         raise DataError(f"{given[0].name}: is already read, so it cannot be read with raw files; `mix` joins lists")
     return concatenate([first, *(each for each in others if each is not None)]) if others else first
 
-
+# %% ../../../../nbs/api/core/data/08_reading.ipynb #27e360f3
 def read_items(
     list_type: type[ListType],  # The pipeline's subclass of `ItemList`
     source: object,  # A file, a folder, an archive, a URL, a glob, data in memory, or a list of these

@@ -142,7 +142,7 @@ def _gathered(places: Iterable[_Place]) -> Iterator[Columns]:
             shard, start = path, first
         stop = first + count
 
-
+# %% ../../../../nbs/api/core/data/03_shards.ipynb #434f869a
 def sharded_store(
     folder: Path,  # The entry
     ids: list[str],  # Of the parts, in the order of their records

@@ -131,7 +131,7 @@ class DatasetSplitter:
         train, held_out = grouped_split(items[rest], self.valid_pct, self.seed, [link[rest] for link in links])
         return rest[train].tolist(), rest[held_out].tolist()
 
-
+# %% ../../../../nbs/api/core/data/11_splits.ipynb #e45c5a00
 def dataset_splitter(
     valid: str | None = None,  # The split to validate on; "val" if there is one
     *,

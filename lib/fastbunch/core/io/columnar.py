@@ -65,7 +65,7 @@ def _file_rows(source: Source, choose: Choose) -> Iterator[dict[str, Any]]:
         for batch in _arrow_batches(file, choose) if is_arrow else _parquet_batches(file, source.part, choose):
             yield from batch.to_pylist()
 
-
+# %% ../../../../nbs/api/core/io/11_columnar.ipynb #396ac15a
 def _memory_rows(source: Source, choose: Choose) -> Iterator[dict[str, Any]]:
     data = source.data
     if not hasattr(data, "__len__"):  # A streamed data set

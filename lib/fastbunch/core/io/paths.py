@@ -93,7 +93,7 @@ def stamp_of(name: str) -> str:
     "A text that changes when the file is written to, made or removed."
     return found.stamp if (found := _status_if_any(name)) else "missing"
 
-
+# %% ../../../../nbs/api/core/io/06_paths.ipynb #570d45c7
 def open_file(name: str) -> IO[bytes]:
     "The bytes of a file as they are stored."
     if inside := _in_archive(name):

@@ -49,7 +49,7 @@ def _serve(pipe: Connection, parent: int, work: Any) -> None:
             except Exception as error:
                 pipe.send((False, error))
 
-
+# %% ../../../../nbs/api/core/io/14_workers.ipynb #8e657642
 class _Worker:
     def __init__(self, work: Callable[[Any], Any], fork: bool) -> None:
         if fork:

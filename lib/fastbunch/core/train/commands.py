@@ -65,7 +65,7 @@ class _StepsCallback(Callback):
     def after_cancel_train(self) -> None:
         self.recorder.cancel_train = False  # Or the last row would lack the training loss
 
-
+# %% ../../../../nbs/api/core/train/10_commands.ipynb #804a4517
 class Run:
     "One `fastbunch train`: its folder, its seed, its device and its checkpoints."
 

@@ -77,7 +77,7 @@ def n_scored(learn: Learner) -> Tensor:
     count = getattr(learn.loss_func, "n_scored", None)
     return count(*learn.yb) if count else (learn.yb[0] != IGNORE).sum()
 
-
+# %% ../../../../nbs/api/core/train/01_metrics.ipynb #b8c61544
 class MeanLoss(TokenMean):
     "The validation loss."
 

@@ -183,7 +183,7 @@ def _check_same_data(learn: Learner) -> None:
             advice = "Give every rank the same files and options, and the splitter a seed."
             raise ValueError(f"Rank {rank} differs from rank 0: {changed}. {advice}")
 
-
+# %% ../../../../nbs/api/core/train/04_ranks.ipynb #c2318632
 @contextmanager
 def shared_out(learn: Learner, callbacks: L, **options: Any) -> Iterator[tuple[torch.nn.Module, L]]:
     "Set up `learn` for one fit over all ranks. Gives the module to train through, and the callbacks to fit with."

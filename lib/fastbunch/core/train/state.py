@@ -171,7 +171,7 @@ def is_finite(learn: Learner) -> bool:
         each.isnan().any() for each in learn.model.buffers()
     )
 
-
+# %% ../../../../nbs/api/core/train/08_state.ipynb #ad2edb13
 def restore(learn: Learner, state: dict[str, Any]) -> None:
     "Give `learn`, after its callbacks' `before_fit`, the state that `capture` took."
     (rank, size), device = rank_and_size(), next(learn.model.parameters()).device
