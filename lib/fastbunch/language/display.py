@@ -79,6 +79,8 @@ def draw_text(
 ) -> Axes:
     "Draw `parts` one after the other, wrapped. What does not fit ends in an ellipsis."
     ax = ax or plt.subplots(figsize=figsize, layout="constrained")[1]
+    cell = 0.602 * ax.figure.dpi / 72  # Pixels for each point of the font's size
+    fontsize = max(1, round(cell * fontsize)) / cell  # Hinting makes each letter a whole number of pixels wide
     width, height = np.multiply(ax.bbox.size, 72 / ax.figure.dpi)
     n_columns, n_lines = max(8, int(width / (0.602 * fontsize))), max(1, int(height / (1.35 * fontsize)))
     lines = _lines(parts, n_columns)

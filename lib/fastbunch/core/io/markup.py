@@ -11,7 +11,7 @@ import json
 import re
 from contextlib import suppress
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
@@ -51,15 +51,17 @@ def _xml_text(data: bytes) -> str:
 
 def parse_xml(data: bytes | str) -> Element:
     "The root of a document, with the namespaces taken off its tags."
+    text = (data if isinstance(data, str) else _xml_text(data)).strip()
     try:
-        root = ElementTree.fromstring((data if isinstance(data, str) else _xml_text(data)).strip())
+        # defusedxml's parser is written in Python, and only a document with entities needs it.
+        root = (ElementTree.fromstring if "<!ENTITY" in text else fromstring)(text)
     except DefusedXmlException as error:
         raise DataError("the XML defines entities, which are not expanded") from error
     except ParseError as error:
         raise DataError("not valid XML at line {}, column {}".format(*error.position)) from error
-    level, depth = [root], 0
+    level, depth, has_namespaces = [root], 0, "xmlns" in text
     while level:
-        for element in level:
+        for element in level if has_namespaces else ():
             element.tag = element.tag.rpartition("}")[2]
         level, depth = [child for element in level for child in element], depth + 1
     check_limit("max_nesting", depth, "is nested {} levels deep")
