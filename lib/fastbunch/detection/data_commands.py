@@ -15,7 +15,7 @@ from ..core.io.limits import Limits
 from ..core.io.report import Errors, Report
 from ..core.io.sources import Source
 from ..core.train.commands import spread
-from .augment.recipe import Fit
+from .augment.recipe import DETAIL, Fit
 from .demo import demo_items
 from .lists import DetectionItemList
 from .pyramids import derive_pixels
@@ -78,4 +78,4 @@ def prepare(
 ) -> None:
     "Resize the images as training will ask for them."
     if size != "none":
-        derive_pixels(items, parse_size(size)[::-1], fit)
+        derive_pixels(items, parse_size(size)[::-1], fit, DETAIL)
