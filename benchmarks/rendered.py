@@ -1,10 +1,18 @@
 """Rendered text: three English books from Project Gutenberg, and XQuAD's Arabic and Hindi paragraphs."""
 
+import cProfile
 import io
 import json
 import math
+import os
+import pstats
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
@@ -24,16 +32,24 @@ from fastbunch.rendered import (
     rendered_learner,
 )
 from fastbunch.rendered.batches import patch_places
+from fastbunch.rendered.renderer.drawing import as_patches
 from fastbunch.rendered.renderer.fonts import load_font
 
 BS, FONT_SIZE = 32, 10 * 100 / 72
 BOOKS = "alice29.txt", "plrabn12.txt", "lcet10.txt"
-SCRIPTS = {  # The font, the tokenizer, and the target for the uint8 batch
-    "English": ("DejaVu Sans", "FacebookAI/roberta-base", 100),
-    "Arabic": ("Noto Sans Arabic", "FacebookAI/xlm-roberta-base", 30),
-    "Hindi": ("Noto Sans Devanagari", "FacebookAI/xlm-roberta-base", 30),
+SCRIPTS = {  # The font, the tokenizer, and the share of the limit to reach
+    "English": ("DejaVu Sans", "FacebookAI/roberta-base", 0.08),
+    "Arabic": ("Noto Sans Arabic", "FacebookAI/xlm-roberta-base", 0.025),
+    "Hindi": ("Noto Sans Devanagari", "FacebookAI/xlm-roberta-base", 0.025),
 }
-PEER = "ImageDraw and Pix2StructImageProcessor"
+FIRST_BATCH = """
+import time
+from fastbunch.rendered import RenderedTextDataBunch
+from transformers import PreTrainedTokenizerFast
+start = time.perf_counter()
+RenderedTextDataBunch.from_source([f"The cat sat on mat {n}." for n in range(100)], device="cpu").one_batch()
+print(time.perf_counter() - start)
+"""
 
 
 def prepare(data: Path, scratch: Path) -> dict[str, list[str]]:
@@ -47,61 +63,109 @@ def prepare(data: Path, scratch: Path) -> dict[str, list[str]]:
     return texts
 
 
-def _peer(
+def _peers(
     rows: list[list[int]], tokenizer: object, font: str, width: int, height: int, device: str
-) -> Callable[[], int]:
-    """Decodes and draws each row, and cuts it into patches. Its lines are wrapped beforehand, and it masks nothing."""
+) -> tuple[Callable[[], int], Callable[[], int]]:
+    """To grey uint8 patches, and to PTP's floats. They decode and draw each row, but neither wrap nor mask it."""
     engine = ImageFont.Layout.BASIC if font == "DejaVu Sans" else ImageFont.Layout.RAQM  # The faster one that is right
     face = ImageFont.truetype(io.BytesIO(load_font(font).data), FONT_SIZE, layout_engine=engine)
     processor = Pix2StructImageProcessor(max_patches=width * height // 256, do_normalize=False)
     lines = [np.array_split(row, height // 16) for row in rows]
 
-    def work() -> int:
-        images = [Image.new("RGB", (width, height), "white") for _ in lines]
+    def drawn(mode: str) -> list[Image.Image]:
+        images = [Image.new(mode, (width, height), "white") for _ in lines]
         for image, parts in zip(images, lines, strict=True):
             draw = ImageDraw.Draw(image)
             for number, part in enumerate(parts):
                 draw.text((0, 16 * number + 13), tokenizer.decode(part), "black", face, anchor="ls")
-        return len(processor(images, return_tensors="pt")["flattened_patches"].to(device))
+        return images
 
-    return work
-
-
-def _pass(dls: RenderedTextDataBunch, finish: Callable[..., object] = len, forget: bool = True) -> int:
-    if forget:
-        dls.train.press.fitter.renderer.shaper.forget_words()
-    return sum(len(batch[0]) for batch in dls.train if finish(batch))
-
-
-def _compare(
-    texts: list[str], script: str, tokenizer: object, width: int, height: int, device: str, rounds: int
-) -> list[bool]:
-    font, _, target = SCRIPTS[script]
-    ids = np.concatenate(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
-    options = {"width": width, "height": height, "font": font, "tokenizer": tokenizer, "bs": BS, "device": device}
-    # PTP's published run: rows of 256 tokens, text masks, span masks, the prefix and the end marker.
-    dls, books = (
-        RenderedTextDataBunch.from_source(source, preset="ptp", valid_pct=0, drop_last=False, **options)
-        for source in (ids[: len(ids) // 256 * 256].reshape(-1, 256), texts)
+    return (
+        lambda: len(torch.from_numpy(as_patches(np.stack(drawn("L")), 16, 16).copy()).to(device)),
+        lambda: len(processor(drawn("RGB"), return_tensors="pt")["flattened_patches"].to(device)),
     )
-    batch = [part.cpu() for part in dls.one_batch()]
-    peer = _peer([labels[labels != -100].tolist() for labels in batch[-1]], tokenizer, font, width, height, device)
-    title = f"{script}, {height}×{width}, batch {BS}"
+
+
+def _pass(dl: object, finish: Callable[..., object] = len, forget: bool = True) -> int:
+    if forget:
+        dl.press.fitter.renderer.shaper.forget_words()
+    return sum(len(batch[0]) for batch in dl if finish(batch))
+
+
+def _loader(source: object, script: str, tokenizer: object, width: int, height: int, device: str) -> object:
+    """PTP's published run: text masks, span masks, the prefix and the end marker."""
+    options = {"width": width, "height": height, "font": SCRIPTS[script][0], "tokenizer": tokenizer, "device": device}
+    return RenderedTextDataBunch.from_source(source, preset="ptp", valid_pct=0, drop_last=False, bs=BS, **options).train
+
+
+def _compare(dl: object, books: object, script: str, rounds: int) -> list[bool]:
+    (font, _, share), width, height, device = SCRIPTS[script], dl.settings.width, dl.settings.height, dl.device
+    batch = [part.cpu() for part in dl.one_batch()]
+    peers = _peers([labels[labels != -100].tolist() for labels in batch[-1]], dl.tokenizer, font, width, height, device)
+    title, limit = f"{script}, {height}×{width}, batch {BS}", "limit: copying the patches"
     contenders = {
-        "dls.train, no word seen before": lambda: _pass(dls),
-        PEER: peer,
-        "dls.train, every word seen before": lambda: _pass(dls, forget=False),
+        "dls.train, no word seen before": lambda: _pass(dl),
+        "ImageDraw, grey, cut by NumPy": peers[0],
+        "dls.train, every word seen before": lambda: _pass(dl, forget=False),
         "whole documents, paginated, no word seen": lambda: _pass(books),
-        "limit: copying the patches": lambda: sum(len(batch[0].to(device, copy=True)) for _ in range(20)),
+        limit: lambda: sum(len(batch[0].to(device, copy=True)) for _ in range(20)),
     }
-    met = compare(f"{title}, to uint8", "screenshots", contenders, {PEER: target}, rounds)
-    floats = original_layout(batch)["flattened_patches"].numpy()
+    met = compare(f"{title}, to uint8", "screenshots", contenders, {limit: share}, rounds)
+    floats, peer = original_layout(batch)["flattened_patches"].numpy(), "ImageDraw and Pix2StructImageProcessor"
     contenders = {
-        "original_layout, no word seen before": lambda: _pass(dls, original_layout),
-        PEER: peer,
+        "original_layout, no word seen before": lambda: _pass(dl, original_layout),
+        peer: peers[1],
         "limit: copying the floats": lambda: len(torch.from_numpy(floats.copy()).to(device)),
     }
-    return met + compare(f"{title}, to PTP's float32", "screenshots", contenders, {PEER: 12}, rounds)
+    return met + compare(f"{title}, to PTP's float32", "screenshots", contenders, {peer: 12}, rounds)
+
+
+def _profile(dl: object) -> None:
+    with one_core(), cProfile.Profile() as profile:
+        for _ in range(5):
+            _pass(dl)
+    stats = pstats.Stats(profile)
+    names = {"HarfBuzz and reading its results": "_shaped", "drawing": "paint", "directions": "set_levels"}
+    names |= {"finding words": "find_cells"}
+    seconds = {
+        label: max(each[3] for key, each in stats.stats.items() if key[2] == name) for label, name in names.items()
+    }
+    print("  profile:", ", ".join(f"{label} {each / stats.total_tt:.0%}" for label, each in seconds.items()))
+
+
+def _threads(dl: object, rounds: int) -> bool:
+    loaders, rates = [dl.new(num_threads=n) for n in (1, 2)], []
+    for _ in range(rounds + 2):  # The threads learn the words in the first two
+        rates.append([])
+        for each in loaders:
+            start, n = time.perf_counter(), _pass(each, forget=False)
+            rates[-1].append(n / (time.perf_counter() - start))
+    ratios = [two / one for one, two in rates[2:]]
+    spread, met = f"{min(ratios):.2f} to {max(ratios):.2f}", median(ratios) >= 1.6
+    print(f"  two threads against one, known words: {median(ratios):.2f} ({spread}); target 1.6: {verdict(met)}")
+    return met
+
+
+def first_batch() -> bool:
+    """In a new process, with nothing compiled. Imports are not timed."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": folder, "FASTBUNCH_CACHE": folder}
+        done = subprocess.run([sys.executable, "-c", FIRST_BATCH], env=environment, capture_output=True, check=True)
+    seconds = float(done.stdout)
+    print(f"\nThe first batch after installing takes {seconds:.1f} s; target 5: {verdict(seconds <= 5)}", flush=True)
+    return seconds <= 5
+
+
+def script_speed(texts: list[str], script: str, device: str, rounds: int) -> list[bool]:
+    tokenizer, met = load_tokenizer(SCRIPTS[script][1]), []
+    ids = np.concatenate(tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
+    rows = ids[: len(ids) // 256 * 256].reshape(-1, 256)
+    for width, height in [(512, 256), (8176, 16)][script != "English" :]:
+        dl, books = (_loader(source, script, tokenizer, width, height, device) for source in (rows, texts))
+        met += _compare(dl, books, script, rounds)
+    _profile(dl)
+    long = _loader(np.resize(rows, (64 * BS, 256)), script, tokenizer, 8176, 16, device)
+    return [*met, _threads(long, rounds)]
 
 
 def speed(texts: dict[str, list[str]], device: str, rounds: int) -> list[bool]:
@@ -110,12 +174,7 @@ def speed(texts: dict[str, list[str]], device: str, rounds: int) -> list[bool]:
     print(
         "\nBoth sides start from tokens. Ours keeps its rasterised glyphs, and forgets every shaped word before a pass."
     )
-    met = []
-    for script, (_, name, _) in SCRIPTS.items():
-        tokenizer = load_tokenizer(name)
-        for width, height in (8176, 16), (512, 256):
-            met += _compare(texts[script], script, tokenizer, width, height, device, rounds)
-    return met
+    return [*(met for script in SCRIPTS for met in script_speed(texts[script], script, device, rounds)), first_batch()]
 
 
 def text_losses(learn: object) -> tuple[float, float]:

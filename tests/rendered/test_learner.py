@@ -8,7 +8,7 @@ import pytest
 import torch
 from fastai.learner import load_learner
 
-from fastbunch import DataWarning
+from fastbunch import DataError, DataWarning
 from fastbunch.cli import main
 from fastbunch.core.train.identity import data_facts, differences
 from fastbunch.rendered import Masking, Patches, Tokens, flatten_patches, original_layout, rendered_learner
@@ -128,6 +128,17 @@ def test_an_export_of_the_first_release_neither_fits_nor_looks_for_fonts():
     for text, reason in ("மனித", "no font has a glyph"), ("Ẩ", "ink were clipped"):
         with pytest.warns(DataWarning, match=reason):
             learn.reconstruct(text)
+
+
+def test_a_run_of_the_first_release_goes_on_with_its_own_pixels():
+    dls = loaders(["Ẩ"] * 2, errors="raise")
+    learn, facts = rendered_learner(dls, tiny(dls)), data_facts(dls)
+    learn.before_resume(facts)
+    dls.one_batch()
+    learn.before_resume({"settings.mode": facts["settings.mode"]})
+    with pytest.raises(DataError, match="ink were clipped"):
+        dls.one_batch()
+    assert data_facts(dls)["settings.as_first_release"] == "True"  # So its later checkpoints do too
 
 
 def test_the_commands_for_pixels_alone(tmp_path, monkeypatch):

@@ -444,3 +444,9 @@ def test_other_documents_get_fonts_of_their_own_and_change_none_of_training():
     assert np.array_equal(images(test.one_batch())[0], render_text("ไทย", width=128, height=16, font=thai).image)
     assert dls.train.fallbacks == (tamil,) and thai not in dls.train.press.fitter.renderer.fonts
     assert loaders(np.array([encode("ไทย")])).fallbacks == (thai,)
+
+
+def test_a_mask_is_drawn_in_a_font_that_has_all_its_letters():
+    options = {"masking": Masking(text=1), "errors": "raise"}
+    batch = loaders(["cat"], font=installed("Noto Sans Devanagari"), **options).one_batch()
+    assert np.array_equal(images(batch), images(loaders(["cat"], **options).one_batch()))

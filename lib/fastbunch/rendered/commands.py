@@ -14,10 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..core.io.sources import Source
 from ..core.train.commands import Run, save_preview, unused_path
 from ..language import commands as text_commands
 from ..language.formats import SUFFIXES
-from ..language.readers import TextItemList
+from ..language.readers import TextItemList, read_text
 from ..language.tokenizers import load_tokenizer
 from .block import RenderedTextDataBunch
 from .display import TITLES, Reconstruction
@@ -129,10 +130,10 @@ def predict(
         raise ValueError("Give a text to reconstruct, or a file with one")
     results: list[Path | str] = []
     for given in inputs:
-        is_file = os.path.isfile(given) or (given.lower().endswith(SUFFIXES) and " " not in given)
-        pair = learn.reconstruct(Path(given) if is_file else given)
+        is_source = os.path.isfile(given) or (" " not in given and Source(given).suffix in SUFFIXES)
+        pair = learn.reconstruct(read_text(given, unit="file", n_workers=0)[0] if is_source else given)
         results += [
             *[pair.text] * (learn.dls.settings.mode != "pixels"),
-            _save([pair], unused_path(out, Path(given).stem if is_file else "reconstruction", ".png")),
+            _save([pair], unused_path(out, Path(given).stem if is_source else "reconstruction", ".png")),
         ]
     return results

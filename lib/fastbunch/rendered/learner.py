@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ModelName', 'MODEL_NAMES', 'PixelLoss', 'TextLoss', 'RenderedLearner', 'reference_model', 'rendered_learner']
 
-# %% ../../../nbs/api/rendered/13_learner.ipynb #424ba588
-from collections.abc import Sequence
+# %% ../../../nbs/api/rendered/13_learner.ipynb #ded1932b
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -125,6 +125,12 @@ class RenderedLearner(BunchLearner):
         super().__init__(dls, model, **options)
         if hasattr(self, "recorder") and type(self.loss_func) is ScreenshotLoss:
             self.recorder.__dict__["loss"] = _BothLosses()
+
+    def before_resume(self, facts: Mapping[str, str]) -> None:
+        "A run that release 0.1 began goes on with the pixels that it had: no fitting and no fallbacks."
+        if facts.get("settings.as_first_release", "True") == "True" and "settings.mode" in facts:
+            for dl in self.dls.loaders:
+                dl.draw_as_first_release()
 
     def reconstruct(
         self,

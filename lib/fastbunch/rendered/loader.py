@@ -7,7 +7,7 @@ __all__ = ['RenderedOptions', 'RenderedTextLoader']
 
 # %% ../../../nbs/api/rendered/09_loader.ipynb #cab16a1a
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -30,7 +30,7 @@ from .item import Screenshot
 from .press import Job, Press
 from .renderer.fallbacks import find_fallbacks, tell_fallbacks
 from .renderer.fonts import Font, load_fonts
-from .settings import Settings
+from .settings import FIRST_RELEASE, Settings
 
 # %% ../../../nbs/api/rendered/09_loader.ipynb #da475317
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -136,6 +136,11 @@ class _Paging(_Fitting):
         )
         self._latest = values, places, _Tables(documents, keys, pages)
         return self._latest[2]
+
+    def draw_as_first_release(self) -> None:
+        "From now on, draw as release 0.1 did."
+        self.settings, self.fallbacks = replace(self.settings, **FIRST_RELEASE), ()
+        self._last_resorts, self._latest = (), None
 
     def warm_up(self, items: TextItemList) -> None:
         self._documents(items)

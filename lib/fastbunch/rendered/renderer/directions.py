@@ -7,7 +7,7 @@ __all__ = ['RTL_PARAGRAPH', 'set_levels']
 
 # %% ../../../../nbs/api/rendered/renderer/07_directions.ipynb #c0ea5649
 import numpy as np
-from bidi import get_base_level, get_display
+from bidi import get_display
 
 from .characters import STAND_IN_SHIFT
 from .compiling import lean
@@ -59,12 +59,15 @@ def _displayed(stand_ins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
     tagged[stand_ins <= 10, 0] = np.where(stand_ins[stand_ins <= 10], ord("!"), 0)  # Tabs and line feeds are neutral
     text, bounds = tagged.tobytes().decode("utf-16-le"), (ends * tagged.shape[1]).tolist()
     paragraphs = [text[start:end] for start, end in zip([0, *bounds], bounds, strict=False)]
-    # The algorithm would take a number at the very end for trailing space, and move it.
-    shown = "".join([str(get_display(each + "?")) for each in paragraphs]).replace("?", "")
-    tagged = np.frombuffer(shown.encode("utf-16-le"), "<u2").reshape(tagged.shape)
+    # The "*" shows where the paragraph starts. Without the "?", the last number would be moved as trailing space.
+    shown = [str(get_display(f"*{each}?")) for each in paragraphs]
+    bases = np.repeat([not each.startswith("*") for each in shown], np.diff(ends, prepend=0))
+    tagged = np.frombuffer("".join(shown).replace("*", "").replace("?", "").encode("utf-16-le"), "<u2").reshape(
+        tagged.shape
+    )
     is_reversed = tagged[:, 0] == _END
     places = np.argsort(np.where(is_reversed[:, None], tagged[:, -2:0:-1], tagged[:, 1:-1]) @ (1 << shifts))
-    return places, is_reversed[places], np.repeat([*map(get_base_level, paragraphs)], np.diff(ends, prepend=0))
+    return places, is_reversed[places], bases
 
 # %% ../../../../nbs/api/rendered/renderer/07_directions.ipynb #b85b5b93
 RTL_PARAGRAPH = 128  # Added to the levels of a paragraph that runs from right to left

@@ -113,14 +113,14 @@ class _Setter:
         other_fonts: Sequence[Font] = (),  # A row may put one of these before the chain
         spare_last: bool = False,  # Keep the last patch free of text
         fit_fonts: bool = True,  # Move or shrink what would not fit the line
-        spread_scripts: bool = True,  # Shape digits after Chinese, Japanese or Korean as part of it
+        as_first_release: bool = False,  # For its exports: digits are always Latin, and any font with "<" draws masks
     ) -> None:
         chained = dict.fromkeys([*chain, *fallbacks, *last_resorts])
         self.fonts, self.sizes, self.grid = tuple(dict.fromkeys([*chained, *other_fonts])), tuple(sizes), grid
         self.frame, rooms = _frame(sizes, grid, line_height, spare_last, spacing)
         self.n_ems = math.ceil(self.frame.counts[0] * grid[1] * grid[3] / sizes[0])  # A measure of how much text fits
         fitted = rooms if fit_fonts else None
-        self._shapers = _Shapers(Type(self.fonts, len(chained), self.sizes, fitted, fallbacks, spread_scripts))
+        self._shapers = _Shapers(Type(self.fonts, len(chained), self.sizes, fitted, fallbacks, as_first_release))
 
     @property
     def shaper(self) -> Shaper:

@@ -28,13 +28,11 @@ def _darken(_: Any, paper: Any, pixels: Any) -> Any:
     "Multiply the `BLOCK` pixels at the address `paper` by those at `pixels`, over 255 and rounded."
 
     def write(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wide, wider = (ir.VectorType(ir.IntType(bits), BLOCK) for bits in (16, 32))
+        wide = ir.VectorType(ir.IntType(16), BLOCK)
         places = [builder.inttoptr(address, _PIXELS.as_pointer()) for address in arguments]
-        product = builder.mul(*(builder.zext(builder.load(each, align=1), wide) for each in places))
-        rounded = builder.zext(builder.add(product, ir.Constant(wide, [128] * BLOCK)), wider)
-        quotient = builder.lshr(
-            builder.mul(rounded, ir.Constant(wider, [257] * BLOCK)), ir.Constant(wider, [16] * BLOCK)
-        )
+        half, eight = (ir.Constant(wide, [value] * BLOCK) for value in (128, 8))
+        product = builder.add(builder.mul(*(builder.zext(builder.load(each, align=1), wide) for each in places)), half)
+        quotient = builder.lshr(builder.add(product, builder.lshr(product, eight)), eight)
         builder.store(builder.trunc(quotient, _PIXELS), places[0], align=1)
         return context.get_dummy_value()
 

@@ -104,7 +104,7 @@ class Type(NamedTuple):
     sizes: Sequence[float]
     rooms: Sequence[Room] | None = None  # The line of each size, if fonts are fitted to it
     fallbacks: Sequence[Font] = ()  # Those of the chained fonts that take Arabic over from DejaVu Sans
-    spread_scripts: bool = True  # See `Tables.spreads`
+    as_first_release: bool = False  # See `Renderer`
 
 
 _STEPS = 7
@@ -192,8 +192,9 @@ class Shaper(_Cells):
 
     def _learn(self, code: int) -> None:
         bits = traits_of(code)
-        needed = ord("<") if code == MASK else ord(" ") if bits & (SPACE | NEWLINE) else code
-        fonts = sum(bool(face.shaping.get_nominal_glyph(needed)) << n for n, face in enumerate(self.firsts))
+        mask = MASK_TEXT[0] if self.type.as_first_release else MASK_TEXT
+        needed = [*map(ord, mask if code == MASK else " " if bits & (SPACE | NEWLINE) else chr(code))]
+        fonts = sum(all(map(face.shaping.get_nominal_glyph, needed)) << n for n, face in enumerate(self.firsts))
         if fonts & self.fallbacks and bits >> SCRIPT_SHIFT == script_number("Arab"):
             fonts &= ~self.default
         self.coverage[code], self.traits[code] = -1 if bits & UNSEEN else fonts, bits
@@ -222,7 +223,7 @@ class Shaper(_Cells):
         most = self.n_cells + 3 * int(texts.lengths[rows].sum())
         self.cells, self.keys = with_room(self.cells, most), with_room(self.keys, most)
         arrays = self.buckets, self.cells, self.keys, self.recent, np.array([self.n_cells])
-        fonts = self.coverage, self.chain, self.coloured, int(self.type.spread_scripts)
+        fonts = self.coverage, self.chain, self.coloured, int(not self.type.as_first_release)
         try:
             find_cells(texts, rows, Tables(self.traits, *fonts, *arrays))
             first, self.n_cells = self.n_cells, int(arrays[-1][0])
