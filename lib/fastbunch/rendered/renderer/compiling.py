@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from ...core.data.kernels import kernel
 
-# %% ../../../../nbs/api/rendered/renderer/03_compiling.ipynb #d8889bdd
-_BARE = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+# %% ../../../../nbs/api/rendered/renderer/03_compiling.ipynb #1c943323
+_BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 lean, inner = kernel(**_BARE), kernel(**_BARE, no_cpython_wrapper=True)
 
 # %% ../../../../nbs/api/rendered/renderer/03_compiling.ipynb #c0d0ed72

@@ -176,7 +176,7 @@ def paint(
                             x, top = left, top + TILE
                         if n_waiting == _QUEUE:
                             _stamp(queue, n_waiting, stride)
-                            n_waiting = 0
+                            n_waiting = np.int64(0)
         _stamp(queue, n_waiting, stride)
         _move(paper, patches[row], inked[row], bottom, right)
         faults[row, 0], faults[row, 1] = lost, missing

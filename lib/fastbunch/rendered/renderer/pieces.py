@@ -6,8 +6,8 @@
 __all__ = ['CODE', 'NEXT', 'LENGTH', 'ADVANCE', 'GLYPH', 'N_GLYPHS', 'OVER_LEFT', 'OVER_RIGHT', 'IS_MISSING', 'INSIDE', 'LETTER',
            'WORD', 'PAIR', 'RECENT_BITS', 'Texts', 'Tables', 'find_cells', 'survey']
 
-# %% ../../../../nbs/api/rendered/renderer/05_pieces.ipynb #1e5cd630
-from typing import NamedTuple
+# %% ../../../../nbs/api/rendered/renderer/05_pieces.ipynb #68263d45
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ def _pair(code: int, following: int, favourite: int, fallback: int, tables: Tabl
 @inner
 def _word(
     codes: np.ndarray, levels: np.ndarray, starts: np.ndarray, start: int, length: int, favourite: int, tables: Tables
-) -> tuple[int, int, int]:
+) -> tuple[int, Any, Any]:
     "Fill `starts` for one row's piece that is not a pair. Returns its length, its key and its last letter's traits."
     traits, coverage, i = tables.traits, tables.coverage, start
     style = script = before = np.int64(0)
