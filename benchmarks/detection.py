@@ -32,8 +32,8 @@ from fastbunch.detection import (
 BS, SIZE = 16, 640
 SMALL = 192, 256
 BOXES = {"seconds": 300, "backbone": "resnet18", "size": SMALL, "bs": 4}
-MASKS = {"seconds": 40, "masks": True, "size": 256, "bs": 4}
-KEYPOINTS = {"seconds": 20, "keypoints": True, "size": 128, "bs": 4}
+MASKS = {"epochs": 6, "masks": True, "size": 256, "bs": 4}
+KEYPOINTS = {"epochs": 20, "keypoints": True, "size": 128, "bs": 4}
 Data = tuple[Path, Path]  # BCCD, and a scratch folder
 
 
@@ -160,7 +160,10 @@ def two_threads(one: Any, two: Any, device: torch.device, rounds: int) -> bool:
 
     ratios = sorted(seconds(one) / seconds(two) for _ in range(rounds))
     is_met = median(ratios) >= 1.6
-    print(f"\nTwo threads against one: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); target 1.6: {verdict(is_met)}")
+    print(
+        f"\nTwo threads against one: {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}); "
+        f"target 1.6: {verdict(is_met)}"
+    )
     return is_met
 
 
@@ -240,7 +243,9 @@ def learning(data: Data, device: str) -> list[bool]:
     items, scores = read_detection(bccd), {}
     for augment in ("flip", True, "deim"):
         options = {"epochs": 12, "size": SMALL, "bs": 8, "augment": augment, "device": device}
-        scores[augment], _ = three_seeds(f"BCCD's val, from scratch, 12 epochs, augment={augment!r}", {}, items, "val", **options)
+        scores[augment], _ = three_seeds(
+            f"BCCD's val, from scratch, 12 epochs, augment={augment!r}", {}, items, "val", **options
+        )
     met = [scores[True] >= scores["flip"]]
     print(f"The default recipe does no worse than flips: {verdict(met[0])}")
     for title, targets, source, split, options in [
@@ -248,5 +253,5 @@ def learning(data: Data, device: str) -> list[bool]:
         ("Masks of nuclei, from scratch", {"mask_AP50": 0.6}, sets["nuclei"], "val", MASKS),
         ("Keypoints of a mouse, from scratch", {"keypoint_AP50": 0.7}, sets["mouse"], "val", KEYPOINTS),
     ]:
-        met += three_seeds(f"{title}, {options['seconds']} s of CPU", targets, source, split, device=device, **options)[1]
+        met += three_seeds(f"{title}: {options}", targets, source, split, device=device, **options)[1]
     return [*met, small_d_fine(items, device)]

@@ -282,7 +282,9 @@ def test_the_gentle_recipe_keeps_scales_and_drops_only_slivers():
         scene = draw_scene([(100, 100)] * n, [boxes] * n, Recipe(1, 0, 0.5, 0.8, 0, True), (100, 100), "stretch", rng)
         scales = scene.matrices[:, [0, 1], [0, 1]]
         assert 1 / 1.301 < scales.min() and scales.max() < 1.301
-        whole = (boxes.reshape(3, 2, 2) * scales[:, None, None] + scene.matrices[:, None, None, :2, 2]).reshape(-1, 2, 2)
+        whole = (boxes.reshape(3, 2, 2) * scales[:, None, None] + scene.matrices[:, None, None, :2, 2]).reshape(
+            -1, 2, 2
+        )
         visible = np.diff(whole.clip(0, 100), axis=1).prod(2)[:, 0] / np.diff(whole, axis=1).prod(2)[:, 0]
         assert scene.kept.tolist() == np.flatnonzero(visible >= 0.25).tolist()
         fates |= set(np.digitize(visible, [1e-6, 0.25, 0.999]))
@@ -290,7 +292,7 @@ def test_the_gentle_recipe_keeps_scales_and_drops_only_slivers():
     assert fates == owners == {0, 1, 2, 3}
 
 
-def test_the_kernel_draws_what_opencv_does():
+def test_upright_tiles_are_drawn_as_any_other_image_is():
     rng = np.random.default_rng(0)
     for size in [(64, 48), (31, 50), (2, 1)] * 8:
         levels = pyramid(rng.integers(64, 192, (*size[::-1], 3), dtype=np.uint8), [size] * 3)
@@ -316,7 +318,9 @@ def test_a_crop_is_made_from_more_detail_than_the_output_has(monkeypatch):
 
 @pytest.mark.parametrize("slow", [False, True])
 def test_a_mixture_gives_the_datasets_index_and_partners_that_it_draws(slow):
-    lists = [read_detection([flat(first + i, name) for i in range(4)]) for first, name in [(10, "a"), (50, "b"), (90, "c")]]
+    lists = [
+        read_detection([flat(first + i, name) for i in range(4)]) for first, name in [(10, "a"), (50, "b"), (90, "c")]
+    ]
     options = {"color": 0, "as_float": False, "item_tfms": (lambda item: item) if slow else None}
     dls = bunch(mix(lists, [3, 1, 0]), mosaic=0, **options)
     rows = [(image[0, 32, 32], i) for batch in dls.train for image, i in zip(batch[0], batch[4].tolist(), strict=True)]

@@ -206,7 +206,10 @@ def test_a_step_needs_nothing_from_the_device(parts):
 
 def test_a_resumed_restart_moves_the_optimisers_state_to_the_device():
     model = CenterNet(3, width=4)
-    moments = [{"grad_avg": weight.detach().clone(), "sqr_avg": weight.detach().clone(), "step": 1} for weight in model.parameters()]
+    moments = [
+        {"grad_avg": weight.detach().clone(), "sqr_avg": weight.detach().clone(), "step": 1}
+        for weight in model.parameters()
+    ]
     average = WeightAverage(restart_epoch=0)
 
     class Resume(Callback):

@@ -131,7 +131,9 @@ def test_mask_and_keypoint_ap_equal_pycocotools(trained, tmp_path):
         scorer.evaluate(), scorer.accumulate(), scorer.summarize()
         expected += scorer.stats[:2].tolist()
         by_class = scorer.eval["precision"][..., 0, -1].mean((0, 1))
-        assert table[name].tolist() == pytest.approx([by_class[sorted(truth.cats).index(i)] for i in learn.dls.category_ids.values()])
+        assert table[name].tolist() == pytest.approx(
+            [by_class[sorted(truth.cats).index(i)] for i in learn.dls.category_ids.values()]
+        )
     assert min(expected[1::2]) > 0.3 and max(expected[::2]) < 1
     assert list(learn.validate()[1:]) == pytest.approx(expected, abs=1e-9)
 
@@ -227,7 +229,9 @@ def test_more_than_a_hundred_objects_can_be_found():
             return rows.expand(len(images), -1, -1)
 
     dls = bunch([DetectionItem(np.full((64, 64, 3), i, np.uint8), boxes, ["a"] * 300) for i in range(2)])
-    scores = [detection_learner(dls, Perfect(1, 1), loss_func=NoLoss(), max_detections=n).validate()[1] for n in (100, 300)]
+    scores = [
+        detection_learner(dls, Perfect(1, 1), loss_func=NoLoss(), max_detections=n).validate()[1] for n in (100, 300)
+    ]
     assert scores == pytest.approx([34 / 101, 1])
 
 
@@ -238,11 +242,17 @@ def test_a_bad_file_costs_only_itself_and_namesakes_get_their_own_ids(tmp_path):
     write(tmp_path / "in/short.png", paths[0].read_bytes()[:120])
     with pytest.warns(DataWarning, match="2 skipped"):
         results = learn.detect(tmp_path / "in")
-    assert [entry.source for entry in results.report.skipped] == [str(tmp_path / "in" / name) for name in ("empty.jpg", "short.png")]
+    assert [entry.source for entry in results.report.skipped] == [
+        str(tmp_path / "in" / name) for name in ("empty.jpg", "short.png")
+    ]
     assert [each.image_id for each in results] == ["a/1.png", "b/1.png", "2"]
     for each in (results, [learn.detect(path) for path in paths]):
         rows = json.loads(learn.save_coco(each, tmp_path / "results.json").read_text())
-        assert {row["image_id"]: row["file_name"] for row in rows} == {"a/1.png": "a/1.png", "b/1.png": "b/1.png", "2": "2.png"}
+        assert {row["image_id"]: row["file_name"] for row in rows} == {
+            "a/1.png": "a/1.png",
+            "b/1.png": "b/1.png",
+            "2": "2.png",
+        }
     for images, options in [(tmp_path / "in", {"errors": "raise"}), ([tmp_path / "in/empty.jpg"], {})]:
         with pytest.raises(DataError, match="empty.jpg"):
             learn.detect(images, **options)

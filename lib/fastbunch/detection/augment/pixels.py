@@ -14,7 +14,6 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from ...core.data.kernels import kernel
 from .recipe import LUMA, Fill, Scene, scaling
 from ..images import Size
 from ..item import DetectionItem
@@ -44,76 +43,6 @@ def recycled(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     weakref.finalize(owner, _SPARE.append, buffer)
     return owner.reshape(shape)
 
-# %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #ec37935a
-@kernel(inline="always")
-def _blend(first: np.uint32, second: np.uint32, weight: np.uint32) -> np.uint32:
-    "Two packed pixels as one, with `weight` 256ths of the second."
-    u, rest = np.uint32, np.uint32(256 - weight)
-    outer = u(u(first & u(0xFF00FF)) * rest + u(second & u(0xFF00FF)) * weight + u(0x800080))
-    green = u(u(first & u(0xFF00)) * rest + u(second & u(0xFF00)) * weight + u(0x8000))
-    return u(u(outer & u(0xFF00FF00) | green & u(0xFF0000)) >> u(8))
-
-
-@kernel(fastmath=True)
-def _pack(row: np.ndarray, color: np.ndarray, packed: np.ndarray) -> None:
-    "`3 * n` bytes as `n` packed pixels, after the float32 `(3, 4)` matrix `color` if that is not empty."
-    u, f = np.uint32, np.float32
-    if not len(color):
-        for x in range(len(packed)):
-            packed[x] = u(row[3 * x]) | u(row[3 * x + 1]) << u(8) | u(row[3 * x + 2]) << u(16)
-        return
-    (rr, rg, rb, r0), (gr, gg, gb, g0), (br, bg, bb, b0) = color[0], color[1], color[2]
-    for x in range(len(packed)):
-        r, g, b = f(row[3 * x]), f(row[3 * x + 1]), f(row[3 * x + 2])
-        red = np.int32(min(max(rr * r + rg * g + rb * b + r0, f(0)), f(255)))
-        green = np.int32(min(max(gr * r + gg * g + gb * b + g0, f(0)), f(255)))
-        blue = np.int32(min(max(br * r + bg * g + bb * b + b0, f(0)), f(255)))
-        packed[x] = u(red) | u(green) << u(8) | u(blue) << u(16)
-
-
-@kernel
-def _spread(packed: np.ndarray, columns: np.ndarray, weights: np.ndarray, pairs: np.ndarray, line: np.ndarray) -> None:
-    """Blend into each pixel of `line` the one of `packed` that `columns` names, and the next.
-
-    `pairs` is uint64 scratch, as long as both. The middle loop cannot be vectorised, so it only copies."""
-    own, picked = pairs[: len(packed)], pairs[len(packed) :]
-    for x in range(len(packed) - 1):
-        own[x] = np.uint64(packed[x]) | np.uint64(packed[x + 1]) << np.uint64(32)
-    for x in range(len(line)):
-        picked[x] = own[columns[x]]
-    for x in range(len(line)):
-        line[x] = _blend(np.uint32(picked[x]), np.uint32(picked[x] >> np.uint64(32)), weights[x])
-
-
-@kernel
-def _unpack(upper: np.ndarray, lower: np.ndarray, weight: np.uint32, row: np.ndarray) -> None:
-    "Blend two lines of `n` packed pixels into `3 * n` bytes."
-    for x in range(len(upper)):
-        pixel = _blend(upper[x], lower[x], weight)
-        row[3 * x], row[3 * x + 1], row[3 * x + 2] = np.uint8(pixel), np.uint8(pixel >> 8), np.uint8(pixel >> 16)
-
-# %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #09352ffd
-@kernel
-def _stretch(source: np.ndarray, back: tuple, area: tuple, color: np.ndarray, out: np.ndarray) -> None:
-    """Draw `source` into `area` of `out`; both are `(rows, 3 * columns)`.
-
-    A point of `out` lies at `x * back[0] + back[1]`, `y * back[2] + back[3]` in `source`, whose edges repeat."""
-    (left, top, right, bottom), height, width = area, len(source), source.shape[1] // 3
-    xs = np.minimum(np.maximum((np.arange(left, right) + 0.5) * back[0] + back[1] - 0.5, 0), width - 1)
-    first, last = int(min(xs[0], xs[-1])), min(int(max(xs[0], xs[-1])) + 2, width)
-    columns, weights = (xs - first).astype(np.uint32), ((xs - np.floor(xs)) * 256 + 0.5).astype(np.uint32)
-    packed, lines, held = np.zeros(last - first + 1, np.uint32), np.empty((2, len(xs)), np.uint32), np.full(2, -1)
-    pairs = np.empty(len(packed) + len(xs), np.uint64)
-    for y in range(top, bottom):
-        place = min(max((y + 0.5) * back[2] + back[3] - 0.5, 0.0), height - 1.0)
-        upper, lower = int(place), min(int(place) + 1, height - 1)
-        for row in (upper, lower):
-            if held[row & 1] != row:
-                _pack(source[row, 3 * first :], color, packed[:-1])
-                _spread(packed, columns, weights, pairs, lines[row & 1])
-                held[row & 1] = row
-        _unpack(lines[upper & 1], lines[lower & 1], np.uint32((place - upper) * 256 + 0.5), out[y, 3 * left :])
-
 # %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #8736f9f8
 def _cover(out: np.ndarray, area: Sequence[int], color: Sequence[float]) -> None:
     cv2.rectangle(out, (area[0], area[1]), (area[2] - 1, area[3] - 1), color, cv2.FILLED)
@@ -139,20 +68,23 @@ def _paint_upright(
             level = max(i for i, (w, h) in enumerate(levels.sizes) if w >= wanted[0] and h >= wanted[1])
             source = levels[level]
             across, down = source.shape[1] / width / a, source.shape[0] / height / b
-            tiles.append((source, (across, -x * across, down, -y * down), area))
-    mean, color = np.array(_mean(tiles[0][0] if tiles else pyramids[0][-1])), np.empty((0, 4), np.float32)
+            back = [[across, 0, (area[0] + 0.5 - x) * across - 0.5], [0, down, (area[1] + 0.5 - y) * down - 0.5]]
+            tiles.append((source, back, area))
+    mean, color = np.array(_mean(tiles[0][0] if tiles else pyramids[0][-1])), None
     if scene.color is not None:
-        color = (scene.color * [1, 1, 1, LUMA @ mean] + [0, 0, 0, 0.5]).astype(np.float32)
+        color = scene.color * [1, 1, 1, LUMA @ mean]
         mean = color[:, :3] @ mean + color[:, 3]
     canvas = fill if isinstance(fill, tuple) else mean.tolist()
     if scene.view != whole:
         _cover(out, whole, (0, 0, 0) if fill is None else canvas)
     if sum((area[2] - area[0]) * (area[3] - area[1]) for *_, area in tiles) != (right - left) * (bottom - top):
         _cover(out, scene.view, canvas)
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     for source, back, area in tiles:
-        rows = np.ascontiguousarray(source).reshape(len(source), -1)
-        rows.flags.writeable = False  # As the cache's are, or the kernel would be compiled twice
-        _stretch(rows, back, area, color, out.reshape(len(out), -1))
+        target = out[area[1] : area[3], area[0] : area[2]]
+        cv2.warpAffine(source, np.array(back), target.shape[1::-1], target, flags, cv2.BORDER_REPLICATE)
+        if color is not None:
+            cv2.transform(target, color, target)
 
 # %% ../../../../nbs/api/detection/augment/01_pixels.ipynb #00fa82bf
 def _hull(matrix: np.ndarray, left: float, top: float, right: float, bottom: float) -> list[float]:
