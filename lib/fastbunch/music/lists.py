@@ -15,6 +15,7 @@ from ..core.data.items import ItemList, content_keys
 from ..core.data.kernels import kernel, scramble
 from ..core.data.similar import pairs_by_features
 from ..core.data.store import Columns, Record, Store, pack
+from ..core.io.report import DataError
 from .formats.pieces import Tokens
 from .formats.score import WIDTHS, Score, Timing
 from .item import MusicItem
@@ -109,13 +110,24 @@ def pack_music(items: Sequence[MusicItem], vocab: MusicVocab) -> MusicItemList:
     records = [music_record(item.source, item._as_piece(vocab), vocab) for item in items]
     return MusicItemList(Store(pack(records), {"vocab": vocab.itos}))
 
-# %% ../../../nbs/api/music/09_lists.ipynb #be6cb01c
+# %% ../../../nbs/api/music/09_lists.ipynb #c668f384
+@kernel
+def _score_shape(notes: np.ndarray, is_drum: np.ndarray) -> tuple[np.ndarray, int, int]:
+    "From `notes` `(n, 5)` and a flag for each track: the notes in no key `(n,)`, and the lowest and highest pitch."
+    shape, low, high = np.empty(len(notes), np.int64), 127, 0
+    for i in range(len(notes)):
+        if not is_drum[notes[i, 4]]:
+            low, high = min(low, notes[i, 2]), max(high, notes[i, 2])
+    for i in range(len(notes)):
+        shape[i] = (notes[i, 0] << 32) + (notes[i, 1] << 8) + notes[i, 2] - (0 if is_drum[notes[i, 4]] else low)
+    return shape, low, high
+
+
 def score_record(source: str, score: Score) -> Record:
     "What a `ScoreItemList` keeps of one piece."
-    is_pitched = ~score.is_drum
-    low, high = score.pitch.min(initial=127, where=is_pitched), score.pitch.max(initial=0, where=is_pitched)
-    shape = score.notes[:, :3].astype("<i4")
-    shape[:, 2] -= low * is_pitched
+    if len(score.notes) and not 0 <= score.track.min() <= score.track.max() < len(score.tracks):
+        raise DataError(f"a note's track is not among the {len(score.tracks)} that the score has")
+    shape, low, high = _score_shape(np.require(score.notes, np.int32, "CW"), score.tracks[:, 1] > 0)
     return {
         "source": source,
         "keys": content_keys(shape),

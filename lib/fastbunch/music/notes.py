@@ -63,10 +63,10 @@ class Notes:
 def _to_steps(ticks: np.ndarray, ticks_per_beat: int, least: int) -> bool:
     "Convert `ticks`, of shape `(n,)`, in place, and say whether all were in range."
     for i in range(len(ticks)):
-        steps = (2 * STEPS_PER_BEAT * ticks[i] + ticks_per_beat - 1) // (2 * ticks_per_beat)
-        if ticks[i] < 0 or steps > MAX_PIECE_STEPS:
+        steps = (2.0 * STEPS_PER_BEAT * ticks[i] + ticks_per_beat - 1) / (2 * ticks_per_beat)  # Faster than //
+        if ticks[i] < 0 or steps >= MAX_PIECE_STEPS + 1:
             return False
-        ticks[i] = max(steps, least)
+        ticks[i] = max(int(steps), least)
     return True
 
 
@@ -136,12 +136,13 @@ def split_gaps(npenc: np.ndarray) -> np.ndarray:
 
 @kernel
 def _interleave(onset: np.ndarray, pitch: np.ndarray, length: np.ndarray) -> np.ndarray:
-    "From three vectors `(n,)`, the `(rows, 2)` of notes and gaps."
-    rows, n, now = np.empty((2 * len(onset), 2), np.int64), 0, 0
+    "From three vectors `(n,)`, the `(rows, 2)` of notes and gaps, with long gaps split as `split_gaps` does."
+    n_full = onset[-1] // MAX_DURATION if len(onset) else 0
+    rows, n, now = np.empty((2 * len(onset) + n_full, 2), np.int64), 0, 0
     for i in range(len(onset)):
-        if onset[i] > now:
-            rows[n, 0], rows[n, 1] = SEPARATOR, onset[i] - now
-            n, now = n + 1, onset[i]
+        while onset[i] > now:
+            rows[n, 0], rows[n, 1] = SEPARATOR, min(onset[i] - now, MAX_DURATION)
+            n, now = n + 1, now + rows[n, 1]
         rows[n, 0], rows[n, 1] = pitch[i], length[i]
         n += 1
     return rows[:n]
@@ -149,7 +150,7 @@ def _interleave(onset: np.ndarray, pitch: np.ndarray, length: np.ndarray) -> np.
 
 def to_npenc(notes: Notes) -> np.ndarray:
     "The npenc of `notes`, which are in order of onset."
-    return split_gaps(_interleave(notes.onset, notes.pitch, notes.length))
+    return _interleave(notes.onset, notes.pitch, notes.length)
 
 # %% ../../../nbs/api/music/02_notes.ipynb #d89f4f7f
 def as_integers(values: npt.ArrayLike, what: str) -> np.ndarray:

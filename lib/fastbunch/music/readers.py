@@ -8,7 +8,7 @@ __all__ = ['read_music', 'read_scores', 'demo_files', 'demo_items']
 # %% ../../../nbs/api/music/09_readers.ipynb #a1f3296d
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -29,8 +29,8 @@ from .item import MusicItem
 from .lists import MusicItemList, ScoreItemList, music_record, score_record
 from .vocab import STANDARD_VOCAB, MusicVocab
 
-# %% ../../../nbs/api/music/09_readers.ipynb #1e38738f
-_PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
+# %% ../../../nbs/api/music/09_readers.ipynb #fddebe64
+_PARSER_VERSION = 4  # Raise this whenever the same file would give other records, so that caches are rebuilt
 _Finish = Callable[[str, Piece, Report], list[Record]]
 _ONE_NOTE = bytes.fromhex("4d546864 00000006 0000 0001 0004 4d54726b 0000000b 00903c50 043c00 00ff2f00")
 
@@ -81,8 +81,13 @@ def _load_parsers(parse: Callable[[Source, Report], Iterator[Record]], sources: 
     list(parse(Source("a.abc", b"K:C\nC") if is_notation else Source("a.mid", _ONE_NOTE), Report()))
 
 
+@cache
+def _music21_version() -> str:
+    return version("music21")
+
+
 def _read(list_type: type, source: object, parse: Any, key: list[Any], **options: Any) -> Any:
-    key = [_PARSER_VERSION, version("music21"), *key]
+    key = [_PARSER_VERSION, _music21_version(), *key]
     load = partial(_load_parsers, parse)
     return read_items(
         list_type, source, parse, suffixes=SUFFIXES, kindred=KINDRED, key=key, before_parsing=load, **options

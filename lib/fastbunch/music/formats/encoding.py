@@ -43,7 +43,7 @@ def whole_score(piece: Piece, tracks: Choices = None, vocab: MusicVocab = STANDA
         piece = piano_score(separate_voices(piece), Timing())
     elif isinstance(piece, dict):
         piece = replace(piano_score(list(piece.values()), Timing()), names=("Melody", "Chords"))
-    if len(piece.notes) and (piece.notes.min() < 0 or piece.notes[:, 2:4].max() > 127):
+    if len(piece.notes) and (piece.notes.min() < 0 or max(piece.pitch.max(), piece.velocity.max()) > 127):
         raise DataError("a note's time is negative, or its pitch or velocity is outside MIDI's 0 to 127")
     last = max(int(table[:, 0].max(initial=0)) for table in (piece.notes, piece.tempos, piece.metres))
     check_limit("max_piece_steps", last * STEPS_PER_BEAT // piece.ticks_per_quarter, "lasts {} sixteenths")

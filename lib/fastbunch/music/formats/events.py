@@ -22,7 +22,7 @@ NAME, LYRIC, PORT, END, TEMPO, METRE, KEY = (META + kind for kind in (0x03, 0x05
 HIGH_BYTES, LONG_DELAYS, CUT_EVENTS, DAMAGED_CHUNK, SWITCHES, LAST_TIME = range(6)
 
 
-@kernel
+@kernel(inline="always")
 def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     "The number of variable length at `at`, or 0 if it has over 28 bits, and the place after it."
     value = 0
@@ -36,11 +36,13 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 @kernel
 def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(6,)`."
-    events, facts, n = np.empty((len(data) // 2 + 1, 8), np.int64), np.zeros(6, np.int64), 0
+    events, facts, n = np.empty((len(data) // 2 + 1, 8), np.int32), np.zeros(6, np.int64), 0
     for chunk in range(len(bounds)):
         at, end, time, running = bounds[chunk, 0], bounds[chunk, 1], 0, 0
         while at < end:
-            delay, after = _number(data, at, end)
+            delay, after = np.int64(data[at]), at + 1
+            if delay >= 0x80:
+                delay, after = _number(data, at, end)
             if after >= end:
                 break
             facts[LONG_DELAYS] += after - at > 4
@@ -83,24 +85,25 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
 @kernel
 def pair_presses(events: np.ndarray) -> int:
     "Fill in the `DURATION` of each press in `events` `(n, 8)`. Returns how many have no release; they keep -1."
-    link, first, last = np.empty(len(events), np.int64), np.empty(2048, np.int64), np.empty(2048, np.int64)
-    n_lost = 0
+    link, first, last = np.empty(len(events), np.int32), np.empty(2048, np.int32), np.empty(2048, np.int32)
+    n_lost, overlaps = 0, False
     for is_queue in range(2):
+        if is_queue and not overlaps:  # Then the stack has paired them as the queue would
+            break
         chunk = -1
         for i in range(len(events)):
             if events[i, CHUNK] != chunk:
                 chunk = events[i, CHUNK]
-                for key in range(2048):
-                    first[key] = -1
+                first.fill(-1)
             kind, key = events[i, STATUS] >> 4, (events[i, STATUS] & 15) << 7 | events[i, A] & 127
             if kind == RELEASE and first[key] >= 0:
                 press = first[key]
                 events[press, DURATION], first[key] = events[i, TIME] - events[press, TIME], link[press]
+                n_lost -= 1 - is_queue
             elif kind == PRESS and not is_queue:
+                overlaps, n_lost = overlaps or first[key] >= 0, n_lost + 1
                 link[i], first[key] = first[key], i
-            elif kind == PRESS and events[i, DURATION] < 0:
-                n_lost += 1
-            elif kind == PRESS:
+            elif kind == PRESS and events[i, DURATION] >= 0:
                 if first[key] < 0:
                     first[key] = i
                 else:
@@ -113,12 +116,13 @@ def pair_presses(events: np.ndarray) -> int:
 def deal_tracks(events: np.ndarray) -> np.ndarray:
     "Fill in the `TRACK` of `events` `(n, 8)`. Returns the program, drum flag and chunk of each track, `(tracks, 3)`."
     tracks, n_tracks, start = np.empty((len(events), 3), np.int32), 0, 0
-    opened, numbers = np.empty(4096, np.int64), np.empty(4096, np.int64)  # By channel, program and drum flag
+    opened, numbers = np.empty(4096, np.int32), np.empty(4096, np.int32)  # By channel, program and drum flag
     programs, waiting = np.empty(16, np.int64), np.empty(16, np.int64)
     while start < len(events):
         stop, low, high = start, 4096, 0
-        for key in range(4096):
-            opened[key], programs[key & 15], waiting[key & 15] = len(events), 0, -1
+        opened.fill(len(events))
+        programs.fill(0)
+        waiting.fill(-1)
         while stop < len(events) and events[stop, CHUNK] == events[start, CHUNK]:
             status, is_lyric = events[stop, STATUS], events[stop, STATUS] == LYRIC
             channel = 15 if is_lyric else status & 15
@@ -148,16 +152,17 @@ def deal_tracks(events: np.ndarray) -> np.ndarray:
 @kernel
 def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
     "The time, duration, `A`, `B` and track of the events of one `kind`, as int32 `(rows, 5)` grouped by track."
-    places, rows = np.zeros(n_tracks + 1, np.int64), np.empty((len(events), 5), np.int32)
-    for is_writing in range(2):
-        for i in range(len(events)):
-            track = events[i, TRACK]
-            if events[i, STATUS] >> 4 == kind and track >= 0 and (kind != PRESS or events[i, DURATION] >= 0):
-                if is_writing:
-                    row = rows[places[track]]
-                    row[0], row[1], row[2] = events[i, TIME], events[i, DURATION], events[i, A]
-                    row[3], row[4] = events[i, B], track
-                places[track + 1 - is_writing] += 1
-        for track in range(0 if is_writing else n_tracks):
-            places[track + 1] += places[track]
-    return rows[: places[n_tracks]]
+    places, found, n = np.zeros(n_tracks + 1, np.int64), np.empty(len(events), np.int32), 0
+    for i in range(len(events)):
+        if events[i, STATUS] >> 4 == kind and events[i, TRACK] >= 0 and (kind != PRESS or events[i, DURATION] >= 0):
+            places[events[i, TRACK] + 1] += 1
+            found[n], n = i, n + 1
+    for track in range(n_tracks):
+        places[track + 1] += places[track]
+    rows = np.empty((n, 5), np.int32)
+    for i in found[:n]:
+        track = events[i, TRACK]
+        at = places[track]
+        rows[at, 0], rows[at, 1], rows[at, 2] = events[i, TIME], events[i, DURATION], events[i, A]
+        rows[at, 3], rows[at, 4], places[track] = events[i, B], track, at + 1
+    return rows

@@ -125,8 +125,10 @@ _GS_CHANNELS = (9, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15)
 
 def _switches(data: bytes, events: np.ndarray) -> list[tuple[int, int, int, bool]]:
     "The time, chunk and channel of each message that turns drums on or off, and which it does, in order of time."
-    status = events[:, STATUS]
-    rows = events[(status == SYSEX) | ((status >> 4 == CONTROL) & (events[:, A] == 0)), : CHUNK + 1].tolist()
+    status = events[:, STATUS].copy()
+    rows = events.compress((status == SYSEX) | (status >> 4 == CONTROL) & (events[:, A] == 0), axis=0)[
+        :, : CHUNK + 1
+    ].tolist()
     messages = [data[a : a + b] if kind == SYSEX else b"" for _, kind, a, b, _ in rows]
     is_gs, is_xg, is_gm2 = (any(map(maker.match, messages)) for maker in (_GS, _XG, _GM2))
     kits = ((126, 127) if is_xg or not is_gs else ()) + ((120,) if is_gm2 or not is_gs else ())
@@ -194,7 +196,7 @@ def _marks(data: bytes, events: np.ndarray) -> tuple[dict[int, list[tuple[int, .
 
 def _decoded(names: list[bytes]) -> tuple[str, ...]:
     "All the names are decoded as one text, since each is too short to show its encoding."
-    text = b"\n".join(re.sub(rb"[\0-\x1f]", b"", name) for name in names)
+    text = b"\n".join(name.translate(None, bytes(range(32))) for name in names)
     return tuple((text.decode() if text.isascii() else decode_text(text)).split("\n")[: len(names)])
 
 
@@ -223,9 +225,9 @@ def parse_midi(data: bytes, *, details: bool = True) -> Score:
         changes += counted(facts[HIGH_BYTES], "lowered data bytes above 127")
         changes += counted(facts[LONG_DELAYS], "mended {} written in more than four bytes", "delay")
         changes += counted(facts[CUT_EVENTS], "dropped {} cut off by the end of a track", "event")
-    if division & 0x8000:
-        events[:, TIME] = _smpte_to_beats(events[:, TIME], division, _marks(data, events)[0][TEMPO])
-        division, facts[LAST_TIME] = _FINE_TICKS, events[:, TIME].max(initial=0)
+    if division & 0x8000 and facts[LAST_TIME] <= LAST_TICK:
+        times = _smpte_to_beats(events[:, TIME], division, _marks(data, events)[0][TEMPO])
+        events[:, TIME], division, facts[LAST_TIME] = times.clip(0, LAST_TICK), _FINE_TICKS, times.max(initial=0)
     if facts[LAST_TIME] > LAST_TICK:
         raise DataError(f"a time is beyond {LAST_TICK:,} ticks")
     if facts[SWITCHES]:
@@ -238,7 +240,7 @@ def parse_midi(data: bytes, *, details: bool = True) -> Score:
     if details:
         score.names = _decoded([names.get(chunk, b"") for chunk in tracks[:, 2].tolist()])
         score.names += ("",) * (len(tracks) - len(score.names))
-        score.controls = by_track(events, CONTROL, len(tracks))[:, [0, 2, 3, 4]]
+        score.controls = by_track(events, CONTROL, len(tracks)).take([0, 2, 3, 4], axis=1)
         time, _, low, high, track = by_track(events, BEND, len(tracks)).T
         score.bends = np.stack([time, high * 128 + low - 8192, track], axis=1)
         score.pedals, score.key_signatures = _pedals(score.controls), as_table(marks[KEY], 3)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from ...core.data.kernels import kernel
 from ...core.io.report import DataError
 from ..notes import STEPS_PER_BEAT, Notes, Remark, counted, quantise
 
@@ -169,12 +170,21 @@ def select(score: ScoreType, choices: Sequence[str]) -> ScoreType:
     names = tuple(name for name, is_kept in zip(score.names, keep, strict=True) if is_kept)
     return replace(score, tracks=score.tracks[keep], names=names, changes=score.changes + remarks, **tables)
 
-# %% ../../../../nbs/api/music/formats/00_score.ipynb #408b4311
+# %% ../../../../nbs/api/music/formats/00_score.ipynb #8a5f1639
+@kernel
 def _count_merged(ticks: np.ndarray, steps: np.ndarray, ticks_per_quarter: int) -> int:
-    "How many notes start clearly after the first note of their step."
-    order = ticks.argsort(kind="stable")
-    ticks, steps = ticks[order].astype(np.int64), steps[order]
-    return np.count_nonzero((ticks - ticks[steps.searchsorted(steps)]) * 4 * STEPS_PER_BEAT >= ticks_per_quarter)
+    "From the onsets `(n,)` in both units, how many notes start clearly after the first note of their step."
+    last, count = 0, 0
+    for step in steps:
+        last = max(last, step)
+    first = np.empty(last + 1, np.int64)
+    for i in range(len(steps)):
+        first[steps[i]] = ticks[i]
+    for i in range(len(steps)):
+        first[steps[i]] = min(first[steps[i]], ticks[i])
+    for i in range(len(steps)):
+        count += (ticks[i] - first[steps[i]]) * 4 * STEPS_PER_BEAT >= ticks_per_quarter
+    return count
 
 
 _MERGED = Remark("moved {} onto an earlier onset, to fit the grid of sixteenths; `read_scores` keeps exact times")
@@ -186,8 +196,7 @@ def to_notes(score: Score) -> Notes:
     time, duration, pitch, _, track = rows.T
     notes = quantise(time, pitch, duration, track, score.ticks_per_quarter)
     changes = counted(len(score.notes) - len(rows), "dropped {} of drums") + score.changes
-    if np.count_nonzero(time * np.int64(STEPS_PER_BEAT) != notes.onset * score.ticks_per_quarter):
-        changes += counted(_count_merged(time, notes.onset, score.ticks_per_quarter), _MERGED)
+    changes += counted(_count_merged(time.astype(np.int64), notes.onset, score.ticks_per_quarter), _MERGED)
     return replace(notes, changes=changes) if changes else notes
 
 # %% ../../../../nbs/api/music/formats/00_score.ipynb #da1a0b20
