@@ -69,9 +69,6 @@ class RenderText(Transform):
     def encodes(self, source: object) -> TensorImageBW:
         if (item := as_text_item(source)).ids is not None:
             raise ValueError(f"{item}: RenderText draws text; RenderedTextBlock also draws token arrays")
-        options = {
-            "newline": "\n",
-            "fallback": False,
-            "fit_fonts": False,
-        } | self.options  # Release 0.1 had none of these
+        options: dict[str, Any] = {"newline": "\n", "fallback": False, "fit_fonts": False}  # For exports of release 0.1
+        options |= self.options
         return TensorImageBW(torch.from_numpy(np.array(render_text(item.text, **options).image))[None])
