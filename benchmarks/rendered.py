@@ -128,7 +128,8 @@ def _profile(dl: object) -> None:
     names = {"HarfBuzz and reading its results": "_shaped", "drawing": "paint", "directions": "set_levels"}
     names |= {"finding words": "find_cells"}
     seconds = {
-        label: max(each[3] for key, each in stats.stats.items() if key[2] == name) for label, name in names.items()
+        label: max((each[3] for key, each in stats.stats.items() if key[2] == name), default=0)
+        for label, name in names.items()
     }
     print("  profile:", ", ".join(f"{label} {each / stats.total_tt:.0%}" for label, each in seconds.items()))
 
