@@ -184,9 +184,7 @@ def words(device: str) -> list[bool]:
     met = [error_rate < 0.05 and seconds[0] <= 120, writer.n_capped < 0.05 * len(texts)]
     print(f"\nRecognition of 50 unseen hands: {error_rate:.2%} wrong after {seconds[0]:.0f} s of CPU", end="")
     print(f"; targets 5% and 120: {verdict(met[0])}")
-    print(
-        f"After {seconds[1]:.0f} s, {writer.n_capped} of 80 words run to the cap; target 5%: {verdict(met[1])}"
-    )
+    print(f"After {seconds[1]:.0f} s, {writer.n_capped} of 80 words run to the cap; target 5%: {verdict(met[1])}")
     print(f"{sum(a == b for a, b in zip(found, texts, strict=True))} of them are read back exactly", flush=True)
     return met
 
@@ -211,7 +209,7 @@ def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     print(f"Validation loss {right:.2f}, with the wrong text {wrong:.2f}; target 1 more: {verdict(met[2])}", flush=True)
 
     torch.manual_seed(0)
-    learn = stroke_learner(StrokeDataBunch.from_source(read_strokes(paths[1]), bs=16, device=device))
+    learn = stroke_learner(StrokeDataBunch.from_source(read_strokes(paths[1], scale="sample"), bs=16, device=device))
     with one_core(), learn.no_bar(), learn.no_logging():
         before = learn.validate()[0]
         learn.fit_one_cycle(15)

@@ -1,5 +1,6 @@
 """The loss, the network, writing and the commands."""
 
+import copy
 from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
@@ -148,6 +149,15 @@ def test_words_end_where_their_text_does_also_after_an_export(trained, tmp_path)
     assert [len(ink) for ink in inks] == [3 * len(text) for text in texts] and not trained.n_capped
     trained.export(tmp_path / "model.pkl")
     assert load_learner(tmp_path / "model.pkl").write(texts[-1], seed=0) == inks[-1]
+
+
+def test_words_end_in_time_even_if_the_window_stalls(trained):
+    stalled = stroke_learner(trained.dls, copy.deepcopy(trained.model))
+    with torch.no_grad():
+        stalled.model.window.head.bias[-stalled.model.sizes["n_windows"] :] = -30
+    untrained = [len(stalled.write("udud", seed=seed)) for seed in range(5)]
+    stalled.n_fits = 1  # Only a learner that has trained looks for the end
+    assert min(untrained) >= 24 > 18 >= max(len(stalled.write("udud", seed=seed)) for seed in range(5))
 
 
 def test_a_model_of_words_writes_sentences(trained):

@@ -18,7 +18,7 @@ from fastcore.foundation import L
 from ..core.data.kernels import kernel
 from ..core.data.loading.loader import PlannedDL
 from ..core.data.loading.runtime import Batch
-from ..core.data.plans import IGNORE, Epoch, Plan, Rows, bucketed_plan
+from ..core.data.plans import IGNORE, Epoch, ItemPlan, Plan, Rows, bucketed_plan
 from ..core.io.options import Options, check_choice, option_names
 from ..core.io.report import DataError, Errors, Report, announce, naming
 from .encoding import Cut, EncodeStrokes, Tokens, ToStrokeItem, token_codes
@@ -63,35 +63,49 @@ class _Lines(NamedTuple):
     ids: np.ndarray  # Flat: one for each token
     slots: np.ndarray  # (slots, 5): the first point, the points, whether a cut must lift, the first id, the ids
     divisors: np.ndarray  # std, std and 1, repeated for the longest line
+    n_hot: int  # The width of a one-hot row; 0 if the text stays as ids
+    has_strangers: bool  # Whether any token of the whole list is unknown
 
 
 @kernel(error_model="numpy")  # Without the test for division by zero, the loop vectorises
 def _gather(
-    offsets: np.ndarray, all_ids: np.ndarray, rows: np.ndarray, divisors: np.ndarray, n_hot: int
+    offsets: np.ndarray, all_ids: np.ndarray, table: np.ndarray, divisors: np.ndarray, n_hot: int, slots: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    "From `rows` (B, 5): x (B, T, 3), c (B, U, n_hot), c_mask (B, U), y (B, T, 3), mask (B, T) and ids (B, U)."
-    bs, width, n_chars = len(rows), 1, 1
-    for row in range(bs):
-        width, n_chars = max(width, rows[row, 1]), max(n_chars, rows[row, 4])
+    "For `slots` (B,): x (B, T, 3), c (B, U, n_hot), c_mask (B, U), y (B, T, 3), mask (B, T) and ids (B, U)."
+    bs, width, n_chars = len(slots), 1, 1
+    for slot in slots:
+        width, n_chars = max(width, table[slot, 1]), max(n_chars, table[slot, 4])
     x, y = np.empty((bs, 3 * width), np.float32), np.empty((bs, 3 * width), np.float32)
     mask, c_mask = np.empty((bs, width), np.float32), np.zeros((bs, n_chars), np.float32)
     ids, c = np.zeros((bs, n_chars), np.int64), np.zeros((bs, n_chars, n_hot), np.float32)
     for row in range(bs):
-        start, n, must_lift, first, count = rows[row]
+        start, n, must_lift, first, count = table[slots[row]]
         stored, line, late = offsets[3 * start :], y[row], x[row, 3:]
-        for i in range(3 * n):
-            line[i] = stored[i] / divisors[i]
         for i in range(3 * n - 3):
-            late[i] = line[i]
+            line[i] = late[i] = stored[i] / divisors[i]
+        for i in range(max(3 * n - 3, 0), 3 * n):
+            line[i] = stored[i] / divisors[i]
         if must_lift:
             line[3 * n - 1] = 1
         line[3 * n :], x[row, :3], x[row, 3 * n :] = 0, 0, 0
-        mask[row, :n], mask[row, n:] = 1, 0
+        real = mask[row]
+        for i in range(width):
+            real[i] = 1 if i < n else 0
         for u in range(count):
             ids[row, u], c_mask[row, u] = all_ids[first + u], 1
             if 0 <= ids[row, u] < n_hot:
                 c[row, u, ids[row, u]] = 1
     return x.reshape(bs, width, 3), c, c_mask, y.reshape(bs, width, 3), mask, ids
+
+# %% ../../../nbs/api/strokes/07_loader.ipynb #c95bf161
+class _BlockPlan(ItemPlan):
+    block: dict[int, Rows] = {}
+
+    def rows(self, step: int) -> Rows:
+        block = self.block  # Another thread may replace it
+        if step not in block:
+            self.block = block = {each: ItemPlan.rows(self, each) for each in range(step, min(step + 64, len(self)))}
+        return block[step]
 
 # %% ../../../nbs/api/strokes/07_loader.ipynb #334a1ce3
 def _in_natural_steps(lines: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +199,8 @@ class StrokeLoader(_FittedStrokes):
     def plan(self, items: StrokeItemList, rng: np.random.Generator) -> Plan:
         "The layout of an epoch."
         if self.shuffle and self.bucket:
-            return bucketed_plan(self.encoder.sizes(items)[0], self.global_bs, rng, self.drop_last)
+            order = bucketed_plan(self.encoder.sizes(items)[0], self.global_bs, rng, self.drop_last).order
+            return _BlockPlan(order, self.global_bs)
         return super().plan(items, rng)
 
     def prepare(self, items: StrokeItemList, plan: Plan, rng: np.random.Generator) -> _Lines:
@@ -197,21 +212,21 @@ class StrokeLoader(_FittedStrokes):
         ids, (n_points, n_chars) = encoder.ids_of(codes), encoder.sizes(ordered)
         slots = np.stack([starts, n_points, (n_points < lengths) & (encoder.cut == "lift"), firsts, n_chars], 1)
         divisors = np.tile(np.array([self.std, self.std, 1], np.float32), n_points.max(initial=0))
-        return _Lines(offsets.reshape(-1), ids, slots, divisors)
+        is_hot = self.n_inputs == 3 and (self.device is None or self.device.type == "cpu")
+        has_strangers = self.alone and bool(ids.min(initial=0) < 0)
+        return _Lines(offsets.reshape(-1), ids, slots, divisors, len(encoder.vocab) * is_hot, has_strangers)
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch."
-        offsets, all_ids, slots, divisors = epoch.tables
-        is_hot = self.n_inputs == 3 and (self._device is None or self._device.type == "cpu")
-        slots = slots.take(rows.slots, 0)
-        x, c, c_mask, y, mask, ids = _gather(offsets, all_ids, slots, divisors, len(self.encoder.vocab) * is_hot)
-        if ids.min() < 0 and self.alone:  # An item transform has changed a text
+        lines = epoch.tables
+        x, c, c_mask, y, mask, ids = _gather(*lines[:5], rows.slots)
+        if lines.has_strangers and ids.min() < 0:  # An item transform has changed a text
             for item in epoch.items[epoch.plan.order[rows.slots]]:
                 with naming(item.source or repr(item.text)):
                     self.encoder.spell(item.text)
         if self.target == "text":
-            return *_in_natural_steps(y, slots[:, 1]), np.where(c_mask > 0, ids, IGNORE)
-        return (x, c if is_hot else ids, c_mask, y, mask) if self.n_inputs == 3 else (y, mask)
+            return *_in_natural_steps(y, lines.slots[rows.slots, 1]), np.where(c_mask > 0, ids, IGNORE)
+        return (x, c if lines.n_hot else ids, c_mask, y, mask) if self.n_inputs == 3 else (y, mask)
 
     def transform_batch(self, batch: Batch, epoch: Epoch, step: int) -> Batch:
         "Run the batch transforms. One-hot text alone draws nothing, and so saves the cost of seeding."

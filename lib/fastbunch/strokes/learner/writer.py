@@ -125,44 +125,59 @@ class _Writing(_Ended):
             self.n_capped += is_capped
         return to_strokes(written * [encoder.std, encoder.std, 1])
 
-# %% ../../../../nbs/api/strokes/learner/04_writer.ipynb #dea06828
-class _Writer(_Writing):
-    def write(
-        self,
-        text: str,  # Line breaks start new lines
-        *,
-        bias: float = 2.0,  # 0 is as varied as the training data; more is neater
-        seed: int | None = None,  # None gives other ink each time
-        prime: object = None,  # The hand to take up: a `StrokeItem`, a dict or a file, or several of these
-        width: int | None = None,  # Wrap lines between words at this many characters
-    ) -> StrokeItem:
-        "`text` in handwriting. Raises `DataError` for characters outside the vocabulary."
-        if not 0 <= bias < math.inf:
-            raise ValueError(f"bias must be a finite number of at least 0, not {bias!r}")
-        for name, value, least in [("width", width, 1), ("seed", seed, 0)]:
-            check_count(name, least if value is None else value, least)
-        encoder, rng = self.dls.train.encoder, np.random.default_rng(seed)
-        lines = split_lines(unicodedata.normalize("NFC", text), width)
-        by_words = encoder.tokens == "characters" and " " not in encoder.vocab
-        pieces = [line.split() if by_words else [line] * bool(split_text(line, encoder.tokens)) for line in lines]
-        if not any(pieces):
-            raise ValueError("There is no text to write")
-        with naming(f"Cannot write {text!r}"):
-            encoder.spell((" " * (encoder.tokens == "latex")).join(piece for line in pieces for piece in line))
-        primer = (np.empty((0, 3)), "") if prime is None else self._primer(prime, by_words)
-        ending = self._fitted_ending()
-        with self.evaluating():
-            inks = [[self._write_one(piece, primer, ending, bias, rng) for piece in line] for line in pieces]
-        rows = [
-            place_words(ink, line) if len(ink) > 1 else sum(ink, []) for ink, line in zip(inks, pieces, strict=True)
-        ]
-        return StrokeItem.from_strokes(stack_lines(rows), "\n".join(lines))
+# %% ../../../../nbs/api/strokes/learner/04_writer.ipynb #5cbd3b0f
+def _write(
+    self: _Writing,
+    text: str,  # Line breaks start new lines
+    *,
+    bias: float = 2.0,  # 0 is as varied as the training data; more is neater
+    seed: int | None = None,  # None gives other ink each time
+    prime: object = None,  # The hand to take up: a `StrokeItem`, a dict or a file, or several of these
+    width: int | None = None,  # Wrap lines between words at this many characters
+) -> StrokeItem:
+    "`text` in handwriting. Raises `DataError` for characters outside the vocabulary."
+    if not 0 <= bias < math.inf:
+        raise ValueError(f"bias must be a finite number of at least 0, not {bias!r}")
+    for name, value, least in [("width", width, 1), ("seed", seed, 0)]:
+        check_count(name, least if value is None else value, least)
+    encoder, rng = self.dls.train.encoder, np.random.default_rng(seed)
+    lines = split_lines(unicodedata.normalize("NFC", text), width)
+    by_words = encoder.tokens == "characters" and " " not in encoder.vocab
+    pieces = [line.split() if by_words else [line] * bool(split_text(line, encoder.tokens)) for line in lines]
+    if not any(pieces):
+        raise ValueError("There is no text to write")
+    with naming(f"Cannot write {text!r}"):
+        encoder.spell((" " * (encoder.tokens == "latex")).join(piece for line in pieces for piece in line))
+    primer = (np.empty((0, 3)), "") if prime is None else self._primer(prime, by_words)
+    ending = self._fitted_ending()
+    with self.evaluating():
+        inks = [[self._write_one(piece, primer, ending, bias, rng) for piece in line] for line in pieces]
+    rows = [place_words(ink, line) if len(ink) > 1 else sum(ink, []) for ink, line in zip(inks, pieces, strict=True)]
+    return StrokeItem.from_strokes(stack_lines(rows), "\n".join(lines))
 
-# %% ../../../../nbs/api/strokes/learner/04_writer.ipynb #011a43ab
-class StrokeLearner(_Writer):
+# %% ../../../../nbs/api/strokes/learner/04_writer.ipynb #7f61e350
+def _worst(learn: BunchLearner, n: int, items: StrokeItemList | None) -> tuple[StrokeItemList, np.ndarray]:
+    lists = [loader.items for loader in learn.dls.loaders] if items is None else [items]
+    scored: list[tuple[float, Any, int]] = []
+    for loader in (learn.dls.test_dl(each, shuffle=True, drop_last=False) for each in lists if len(each)):
+        losses = np.empty(len(loader.items))  # Not from `get_preds`, which would keep every output
+        with learn.evaluating() as model, learn.loss_not_reduced():
+            model.to(loader.device)
+            losses[loader.get_idxs()] = np.concatenate(
+                [learn.loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
+            )
+        scored += [(loss, loader.dataset.tls[0], index) for index, loss in enumerate(losses)]
+    if not scored:
+        raise ValueError("This learner has no data, as after load_learner; pass items=")
+    worst = sorted(scored, key=lambda each: -math.inf if math.isnan(each[0]) else -each[0])[:n]
+    return pack_strokes([made[index] for _, made, index in worst]), np.array([loss for loss, _, _ in worst])
+
+# %% ../../../../nbs/api/strokes/learner/04_writer.ipynb #8284cb7d
+class StrokeLearner(_Writing):
     "A `Learner` that can write."
 
     pipeline = "strokes"
+    write = _write
 
     def show_attention(
         self,
@@ -189,20 +204,7 @@ class StrokeLearner(_Writer):
     ) -> tuple[StrokeItemList, np.ndarray]:
         "The `n` items with the highest loss for each point, worst first, and those losses."
         check_count("n", n)
-        lists = [loader.items for loader in self.dls.loaders] if items is None else [items]
-        scored: list[tuple[float, Any, int]] = []
-        for loader in (self.dls.test_dl(each, shuffle=True, drop_last=False) for each in lists if len(each)):
-            losses = np.empty(len(loader.items))  # Not from `get_preds`, which would keep every output
-            with self.evaluating() as model, self.loss_not_reduced():
-                model.to(loader.device)
-                losses[loader.get_idxs()] = np.concatenate(
-                    [self.loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
-                )
-            scored += [(loss, loader.dataset.tls[0], index) for index, loss in enumerate(losses)]
-        if not scored:
-            raise ValueError("This learner has no data, as after load_learner; pass items=")
-        worst = sorted(scored, key=lambda each: -math.inf if math.isnan(each[0]) else -each[0])[:n]
-        return pack_strokes([made[index] for _, made, index in worst]), np.array([loss for loss, _, _ in worst])
+        return _worst(self, n, items)
 
     def show_worst(
         self,

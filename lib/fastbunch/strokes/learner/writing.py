@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from .ending import Ending, progress
 from ..model.mixture import draw_point
 from ..model.synthesis import StrokeLSTM, StrokeState
-from ..model.window import WindowState
 
 # %% ../../../../nbs/api/strokes/learner/03_writing.ipynb #212c8068
 class Predictor:
@@ -37,13 +36,6 @@ class Predictor:
         cells, phi, self.state = self.model.cells(x, self.c, self.c_mask, self.state)
         self.steps.append((cells[:, 0], phi[:, 0], x[0]))
         return self.model.head(cells)[-1, 0], bool(phi[-1, 0, -1] >= phi[-1, 0].max())
-
-    def take_hand(self, other: "Predictor") -> None:
-        "Start from the cells that `other` has reached, but with the window at the start of this text."
-        assert other.state is not None
-        seen, cell, kappa = other.state.window
-        seen = nn.functional.pad(seen[:, : cell.shape[1]], (0, seen.shape[1] - cell.shape[1]))
-        self.state = StrokeState(WindowState(seen, cell, torch.zeros_like(kappa)), other.state.layers)
 
     def end_score(self, ending: Ending) -> float:
         "The log-odds that the text is finished with the point that was last drawn."

@@ -7,7 +7,7 @@ __all__ = ['StrokeState', 'StrokeLSTM']
 
 # %% ../../../../nbs/api/strokes/model/03_synthesis.ipynb #f085f4fc
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -34,18 +34,6 @@ class _Layers(nn.Module):
     width: int
     window: WindowLSTM
     layers: nn.ModuleList
-    head: nn.Linear
-
-    def advance(
-        self,
-        x: Tensor,  # `(batch, time, 3)` offsets
-        c: Tensor,  # The one-hot text
-        c_mask: Tensor,  # Which of its characters are real
-        state: StrokeState | None = None,  # From the call before, to carry on
-    ) -> tuple[Tensor, Tensor, StrokeState]:
-        "Read more points. Returns the output, φ of shape `(batch, time, characters + 1)`, and the new state."
-        hidden, phi, state = self.cells(x, c, c_mask, state)
-        return self.head(hidden).transpose(0, 1), phi.transpose(0, 1), state
 
     def cells(
         self,
@@ -54,7 +42,7 @@ class _Layers(nn.Module):
         c_mask: Tensor,  # Which of its characters are real
         state: StrokeState | None = None,  # From the call before, to carry on
     ) -> tuple[Tensor, Tensor, StrokeState]:
-        "As `advance`, but time first, and with the cells of all layers in place of the output."
+        "Read more points. Returns the cells of all layers and φ, both time first, and the new state."
         x = x.transpose(0, 1)
         seen, phi, window_state = self.window(x, c * c_mask.unsqueeze(2), state.window if state else None)
         hidden, window = seen.tensor_split([self.width], 2)
@@ -67,8 +55,19 @@ class _Layers(nn.Module):
             states.append(last)
         return torch.cat(outputs, 2), phi, StrokeState(window_state, states)
 
-    def forward(self, x: Tensor, c: Tensor, c_mask: Tensor) -> Tensor:
-        return self.advance(x, c, c_mask)[0]
+# %% ../../../../nbs/api/strokes/model/03_synthesis.ipynb #c8569bb9
+def _grown(model: Any, chars: Sequence[str]) -> Any:
+    if lost := "".join(char for char in model.vocab if char not in chars):
+        raise ValueError(f"The model knows {lost!r}, which the vocabulary lacks; give the block vocab=model.vocab")
+    grown = type(model)(chars, **model.sizes).to(model.head.weight)
+    for name, weight in grown.state_dict().items():
+        old = model.state_dict()[name]
+        if name.endswith(("recurrent.weight", "weight_ih_l0")):  # Their last columns read the window
+            first = old.shape[1] - len(model.vocab)
+            weight[:, [*range(first), *(first + chars.index(char) for char in model.vocab)]] = old
+        else:
+            weight.copy_(old)
+    return grown
 
 # %% ../../../../nbs/api/strokes/model/03_synthesis.ipynb #9742ddfd
 class StrokeLSTM(_Layers):
@@ -107,20 +106,23 @@ class StrokeLSTM(_Layers):
         "The size in the paper: three layers of 400 cells, 20 Gaussians in the output and 10 in the window."
         return cls(vocab, width=400, depth=3, n_gaussians=20, n_windows=10, pace=pace)
 
+    def advance(
+        self,
+        x: Tensor,  # `(batch, time, 3)` offsets
+        c: Tensor,  # The one-hot text
+        c_mask: Tensor,  # Which of its characters are real
+        state: StrokeState | None = None,  # From the call before, to carry on
+    ) -> tuple[Tensor, Tensor, StrokeState]:
+        "Read more points. Returns the output, φ of shape `(batch, time, characters + 1)`, and the new state."
+        hidden, phi, state = self.cells(x, c, c_mask, state)
+        return self.head(hidden).transpose(0, 1), phi.transpose(0, 1), state
+
+    def forward(self, x: Tensor, c: Tensor, c_mask: Tensor) -> Tensor:
+        return self.advance(x, c, c_mask)[0]
+
     def with_vocab(
         self,
         vocab: Sequence[str],  # The old characters, and the new ones
     ) -> Self:
         "A copy for a larger vocabulary, which treats the characters that it knew just as before."
-        chars = _as_vocab(vocab)
-        if lost := "".join(char for char in self.vocab if char not in chars):
-            raise ValueError(f"The model knows {lost!r}, which the vocabulary lacks; give the block vocab=model.vocab")
-        grown = type(self)(chars, **self.sizes).to(self.head.weight)
-        for name, weight in grown.state_dict().items():
-            old = self.state_dict()[name]
-            if name.endswith(("recurrent.weight", "weight_ih_l0")):  # Their last columns read the window
-                first = old.shape[1] - len(self.vocab)
-                weight[:, [*range(first), *(first + chars.index(char) for char in self.vocab)]] = old
-            else:
-                weight.copy_(old)
-        return grown
+        return _grown(self, _as_vocab(vocab))

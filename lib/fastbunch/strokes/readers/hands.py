@@ -75,7 +75,8 @@ def size_hands(items: StrokeItemList, sizing: Sizing) -> StrokeItemList:
     measures = _hand_measures(items, report) if len(store.columns[UNSIZED[2]].values) else np.zeros(0)
     meta = {name: value for name, value in store.meta.items() if name != "is_unsized"} | {"report": report.to_dict()}
     if not measures.any():
-        return StrokeItemList(Store(store.columns, meta, store.origin), items._rows)
+        store.meta = meta  # The same store, so that it keeps what a prepared set has derived
+        return StrokeItemList(store, items._rows)
     chunks = _resized(items, measures, sizing)
     if store.origin:
         stamp = digest([store.origin, items.rejected, vars(sizing)])

@@ -45,8 +45,8 @@ def _shapes(items: "StrokeItemList") -> Iterator[Columns]:
     offsets, starts, lengths = items.column("offsets")
     yield pack([{"shape": _shape(offsets[start:][:n])[None]} for start, n in zip(starts, lengths, strict=True)])
 
-# %% ../../../../nbs/api/strokes/readers/00_items.ipynb #8a9dda04
-_MOST_MISFIT = 0.04
+# %% ../../../../nbs/api/strokes/readers/00_items.ipynb #6972353f
+_MOST_MISFIT, _TALLEST = 0.04, 0.075
 
 
 @kernel
@@ -77,7 +77,7 @@ def _misfit(first: np.ndarray, second: np.ndarray) -> float:
 
 def _is_copy(first: StrokeItem, second: StrokeItem) -> bool:
     one, other = _curve(first.offsets), _curve(second.offsets)
-    return _misfit(one, other) < _MOST_MISFIT * other[1].std()
+    return _misfit(one, other) < _MOST_MISFIT * min(other[1].std(), _TALLEST)
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #7147c9d4
 def code_points(text: str) -> np.ndarray:
