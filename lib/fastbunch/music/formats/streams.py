@@ -78,8 +78,9 @@ def _part(part: stream.Stream, start: float) -> Part:
 def stream_score(score: stream.Stream, *, repeats: bool = False) -> Score:
     "The score of a music21 stream, with a track for each part. The stream is left unchanged."
     parts, changes = [], set()
-    for part in list(score.getElementsByClass(stream.Part)) or [score]:
-        start = 0 if part is score else score.elementOffset(part)
+    staves: list[stream.Stream] = list(score.getElementsByClass(stream.Part))
+    for part in staves or [score]:
+        start = 0.0 if part is score else float(score.elementOffset(part))
         transposes = any(each.transposition for each in part[instrument.Instrument])
         if transposes and False in (part.atSoundingPitch, score.atSoundingPitch):
             part = part.toSoundingPitch()
