@@ -56,6 +56,7 @@ def test_any_kind_of_module_is_a_backbone_at_any_size(kind):
     model = PyramidNet(2, Backbone(tiny(kind)), width=8)
     out = model(torch.rand(2, 3, 48, 80))
     out.sum().backward()
+    assert pickle.loads(pickle.dumps(model))(torch.rand(2, 3, 48, 80)).shape == out.shape
     assert out.shape == (2, 6, 10, 6) and max(model.backbone.strides) >= 16
     assert next(model.backbone.parameters()).grad.any() and all(weight.grad is not None for weight in model.groups()[2])
 

@@ -138,7 +138,7 @@ def detection_learner(
     if isinstance(model, TransformersDetector):
         callbacks += [FeedTargets(), *([GradientClip(clip)] if clip else [])]
     metrics = coco_metrics(masks=parts.masks, keypoints=parts.n_keypoints > 0, sigmas=sigmas)
-    options = {"metrics": metrics} | _settings(model, dls.train, set(learner_options)) | learner_options
+    options: dict[str, Any] = {"metrics": metrics} | _settings(model, dls.train, set(learner_options)) | learner_options
     if max_detections != N_DETECTIONS:
         options["loss_func"].max_detections = max_detections
     learn = DetectionLearner(dls, model, cbs=callbacks, **options)

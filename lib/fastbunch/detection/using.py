@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
-import pandas as pd
+import pandas as pd  # type: ignore[import-untyped]
 import torch
 from fastai.data.transforms import Normalize
 from fastcore.foundation import L

@@ -43,7 +43,7 @@ def as_size(size: Any) -> Size:
 def as_fill(fill: Any) -> Fill:
     'The option `fill` as None, "mean", or red, green and blue.'
     if fill is None or (isinstance(fill, str) and fill == "mean"):
-        return fill
+        return None if fill is None else "mean"
     values = np.asarray(0 if isinstance(fill, str) and fill == "black" else fill)
     if values.dtype.kind not in "iu" or values.shape not in ((), (3,)) or values.min() < 0 or values.max() > 255:
         raise ValueError(f'fill must be "mean", "black", or one or three whole numbers from 0 to 255, not {fill!r}')

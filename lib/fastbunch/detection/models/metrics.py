@@ -201,7 +201,8 @@ class CocoAP(Metric):
 
     def merge(self, shares: list[Any]) -> None:
         "Take up what `share` gave on every rank."
-        vars(self).update(max(shares, key=len), images=[image for each in shares for image in each.get("images", ())])
+        self.__dict__.update(max(shares, key=len))
+        self.images = [image for each in shares for image in each.get("images", ())]
 
     def both(self, kind: str = "") -> tuple[float, float] | None:
         "AP and AP50 of the latest pass, for one of `KINDS`."

@@ -16,7 +16,7 @@ from fastai.callback.core import Callback
 from torch import Tensor, nn
 
 from ...core.train.orders import Order
-from .backbones import IMAGENET, processor_of
+from .backbones import IMAGENET, drop_capturing_hooks, processor_of
 from .losses import DetectionLoss
 from ...layers.hub import load_pretrained, loading
 
@@ -139,6 +139,10 @@ class TransformersDetector(nn.Module):
         fixed = getattr(config, "anchor_image_size", None)
         if fixed and not training and list(fixed) != [height, width]:
             raise ValueError(f"The model's anchor_image_size is {fixed}, so it cannot be validated at {size}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        drop_capturing_hooks(self)
+        return super().__getstate__()
 
     def forward(self, images: Tensor, boxes: Tensor | None = None, labels: Tensor | None = None) -> Any:
         "The predictions; with targets, also the network's own training loss."

@@ -62,8 +62,8 @@ def result_of(item: DetectionItem, detections: np.ndarray, encoder: EncodeDetect
         result.outlines = [_outline(row[-(SIDE**2) :], box, item.size) for row, box in zip(rows, whole, strict=True)]
     return result
 
-# %% ../../../../nbs/api/detection/models/06_results.ipynb #7fbf521a
-def identities(items: Sequence[DetectionItem]) -> list[tuple[Any, str]]:
+# %% ../../../../nbs/api/detection/models/06_results.ipynb #1adae2cf
+def identities(items: Sequence[DetectionItem]) -> list[tuple[Any, Any]]:
     "An id and a file name for each item. Different files get different ids."
     ids = [place if item.image_id == "" else item.image_id for place, item in enumerate(items)]
     n_files = Counter(own for own, _ in set(zip(ids, (item.source for item in items), strict=True)))
