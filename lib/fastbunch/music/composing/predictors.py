@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['is_from_transformers', 'ModelPredictor']
 
-# %% ../../../../nbs/api/music/composing/04_predictors.ipynb #0b307263
+# %% ../../../../nbs/api/music/composing/04_predictors.ipynb #20844e92
+import inspect
 import sys
 from typing import Any
 
@@ -30,6 +31,8 @@ class ModelPredictor:
     def __init__(self, model: nn.Module, loader: MusicPreloader) -> None:
         self.model, self.loader, self.device = model, loader, next(model.parameters()).device
         self.state: Any = None
+        # Later releases of transformers have renamed this argument.
+        self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.first = self.n_read = 0  # The tokens that `state` covers
 
     def __call__(self, ids: list[int], positions: list[int]) -> np.ndarray:
@@ -43,8 +46,8 @@ class ModelPredictor:
         if isinstance(model, MusicTransformer):
             logits, self.state = model.advance(inputs[0], inputs[1] if loader.encode_position else None, self.state)
         elif is_theirs:
-            output = model(inputs[0], past_key_values=self.state, use_cache=True)
-            logits, self.state = output.logits, output.get("past_key_values")
+            output = model(inputs[0], use_cache=True, **{self.keyword: self.state})
+            logits, self.state = output.logits, output.get("cache", output.get("past_key_values"))
             self.n_read = self.first if self.state is None else self.n_read
         else:
             getattr(model, "reset", lambda: None)()
