@@ -98,7 +98,9 @@ def _same_ids(folder: Path) -> list[bool]:
         ours, theirs = TokenizeScore(kind.__name__), kind(TokenizerConfig(**FULL))
         n_same = sum(ours(score).tolist() == theirs.encode(score.source).ids for score in scores)
         met.append(n_same == n_files)
-        print(f"{kind.__name__}: MidiTok's ids for {n_same:,} of {n_files:,} files of {folder.name}: {verdict(met[-1])}")
+        print(
+            f"{kind.__name__}: MidiTok's ids for {n_same:,} of {n_files:,} files of {folder.name}: {verdict(met[-1])}"
+        )
     return met
 
 
@@ -170,7 +172,10 @@ def _band(folder: Path, device: str) -> list[bool]:
 def learning(folder: Path, device: str) -> list[bool]:
     print("\nValidation loss after a minute of training, on all cores")
     met = []
-    for name, items, limit in [("chorales", demo_items(), 1.1), ("Nottingham", read_music(folder / "nottingham"), math.inf)]:
+    for name, items, limit in [
+        ("chorales", demo_items(), 1.1),
+        ("Nottingham", read_music(folder / "nottingham"), math.inf),
+    ]:
         for seed in range(3):
             torch.manual_seed(seed)
             dls = MusicDataBunch.from_source(items, bs=12, bptt=128, seed=seed, device=device)

@@ -32,11 +32,12 @@ LIKED = ("PAD", "BOS", "MASK", "NoteOff", "DrumOff")
 
 
 class Noise(nn.Module):
-    """Random logits that favour special tokens and the ends of notes, and keep what they were last shown."""
+    """Random logits that favour special tokens, two instruments and the ends of notes, and keep what they were last shown."""
 
     def __init__(self, vocab):
         super().__init__()
         self.bias = nn.Parameter(torch.tensor([9.0 * name.startswith(LIKED) for name in vocab.itos]))
+        self.bias.data[[vocab.stoi["Program_5"], vocab.stoi["Program_-1"]]] = 3
         self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, ids, positions):
@@ -59,7 +60,9 @@ def test_noise_gives_valid_midi_for_the_chosen_instruments(name, tmp_path):
     piece = learn.generate(n_tokens=250, top_k=None, top_p=1, instruments=[5, "drums"], seed=0)
     assert len(piece) > 3 and {tuple(track) for track in piece.tracks.tolist()} <= {(5, 0), (0, 1)}
     assert played(ScoreItem.from_file(piece.to_midi(tmp_path / "a.mid"))) == played(piece)
-    assert not any(name.startswith(("PAD", "BOS", "MASK")) for name in learn.dls.vocab.textify(learn.model.ids[1:]).split())
+    assert not any(
+        name.startswith(("PAD", "BOS", "MASK")) for name in learn.dls.vocab.textify(learn.model.ids[1:]).split()
+    )
 
 
 @pytest.mark.parametrize("kind", ["REMI", "TSD"])
@@ -67,7 +70,9 @@ def test_miditok_finds_no_error_in_a_sample_and_the_grammar_none_in_real_ids(kin
     learn, theirs = noisy(kind), made(kind)
     piece = learn.generate(n_tokens=400, top_k=None, top_p=1, seed=1)
     assert theirs.tokens_errors(learn.model.ids[1:]) == 0
-    assert len(piece) >= sum(name.startswith("Duration") for name in learn.dls.vocab.textify(learn.model.ids).split()) > 30
+    assert (
+        len(piece) >= sum(name.startswith("Duration") for name in learn.dls.vocab.textify(learn.model.ids).split()) > 30
+    )
     grammar, place = Grammar(learn.dls.vocab), Place(learn.dls.vocab.lexicon)
     for token in TokenizeScore(kind)(BAND[1].trim_to_beat(9)).tolist():
         assert grammar.allowed(place)[token]
@@ -100,7 +105,11 @@ def test_a_repeated_harmony_widens_top_p():
 
 
 def test_instruments_are_checked():
-    for learn, instruments in [(noisy("remi"), [128]), (noisy("remi"), []), (music_learner(MusicDataBunch.empty()), [0])]:
+    for learn, instruments in [
+        (noisy("remi"), [128]),
+        (noisy("remi"), []),
+        (music_learner(MusicDataBunch.empty()), [0]),
+    ]:
         with pytest.raises(ValueError, match="instruments"):
             learn.generate(instruments=instruments)
 
@@ -149,7 +158,10 @@ def test_scores_train_on_the_meta_device():
 def test_a_roll_has_instruments_shades_drums_and_bars():
     piece = replace(BAND[0].trim_to_beat(8), metres=np.array([[0, 3, 4], [576, 2, 8]], np.int32))
     ax = piece.show(plt.figure().add_subplot())
-    colours, heights = ax.collections[0].get_facecolors(), np.array([box.vertices[0, 1] for box in ax.collections[0].get_paths()])
+    colours, heights = (
+        ax.collections[0].get_facecolors(),
+        np.array([box.vertices[0, 1] for box in ax.collections[0].get_paths()]),
+    )
     assert len({(*colour[:3], track) for colour, track in zip(colours, piece.track, strict=True)}) == 4
     assert len({tuple(colour[:3]) for colour in colours}) == 4
     assert np.corrcoef(colours[:, 3], piece.velocity)[0, 1] > 0.99
@@ -170,7 +182,9 @@ def test_the_command_line_prepares_trains_scores_and_continues_a_band(tmp_path, 
     capsys.readouterr()
     assert main("evaluate run/model.pkl midi/band000.mid --json".split()) == 0
     assert json.loads(capsys.readouterr().out)["items"] == 1
-    assert main("predict run/model.pkl midi/band000.mid --n-tokens 40 --instruments 40 --tracks bass,drums".split()) == 0
+    assert (
+        main("predict run/model.pkl midi/band000.mid --n-tokens 40 --instruments 40 --tracks bass,drums".split()) == 0
+    )
     more = ScoreItem.from_file("band000-continued.mid")
     assert more.select([0, 1]) == BAND[0].select([2, 3]) and more.tracks[2:].tolist() == [[40, 0]]
     assert main("train music midi --tokenizer remi --part melody".split()) == 1

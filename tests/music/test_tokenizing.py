@@ -43,7 +43,9 @@ def awkward(seed):
 
     n, n_tempos, n_metres = rng.integers(1, 60), rng.integers(5), rng.integers(7)
     lengths = (rng.random(n) ** 4 * 15 * quarter).astype(int)
-    notes = np.column_stack([times(n), lengths, rng.integers(15, 115, n), rng.integers(1, 128, n), rng.integers(0, 4, n)])
+    notes = np.column_stack(
+        [times(n), lengths, rng.integers(15, 115, n), rng.integers(1, 128, n), rng.integers(0, 4, n)]
+    )
     metres = np.array([(4, 4), (3, 4), (6, 8), (7, 8), (3, 8), (2, 2)])[rng.integers(0, 6, n_metres)]
     return ScoreItem(
         notes[notes[:, 4].argsort(kind="stable")].astype(np.int32),
@@ -166,7 +168,9 @@ def test_shifted_ids_are_the_ids_of_the_shifted_piece(name):
 def test_each_epoch_draws_anew_without_tokenising_and_never_moves_drums(name, monkeypatch):
     piece = BAND[0].transpose(107 - BAND[0].pitch[~BAND[0].is_drum].max())
     options = {"transpose_range": (-1, 9), "transpose_p": 1, "velocity_shifts": (-1, 1), "bs": 1, "bptt": 700}
-    dls = bunch([piece, piece], tokenizer=other(name) if name in OTHERS else name, splitter=lambda _: ([0], [1]), **options)
+    dls = bunch(
+        [piece, piece], tokenizer=other(name) if name in OTHERS else name, splitter=lambda _: ([0], [1]), **options
+    )
     monkeypatch.setattr(type(dls.vocab), "encode", None)
     seen = []
     for _ in range(30):
@@ -210,7 +214,12 @@ def test_item_transforms_paths_and_labels_work_with_scores(tmp_path):
 
 def test_a_mixture_is_shared_out_by_ids():
     short = read_scores([piece.trim_to_beat(4).select("drums") for piece in BAND])
-    dls = bunch(mix([read_scores([piece.select("lead") for piece in BAND]), short], weights=[0.5, 0.5]), splitter=EndSplitter(0.1))
+    dls = bunch(
+        mix([read_scores([piece.select("lead") for piece in BAND]), short], weights=[0.5, 0.5]),
+        splitter=EndSplitter(0.1),
+    )
     ids = torch.cat([ids.flatten() for _ in range(10) for ids, _, _ in dls.train])
-    n_drums, n_pitches = (sum(dls.vocab.itos[each].startswith(name) for each in ids) for name in ("PitchDrum_", "Pitch_"))
+    n_drums, n_pitches = (
+        sum(dls.vocab.itos[each].startswith(name) for each in ids) for name in ("PitchDrum_", "Pitch_")
+    )
     assert n_drums / n_pitches == pytest.approx(1, abs=0.2)

@@ -42,6 +42,8 @@ def other(name):
 
 def played(score):
     """Each note as (quarter notes, program, pitch, velocity), with -1 for the drums."""
-    programs = [-1 if is_drum else program for program, is_drum in zip(score.program.tolist(), score.is_drum, strict=True)]
+    programs = [
+        -1 if is_drum else program for program, is_drum in zip(score.program.tolist(), score.is_drum, strict=True)
+    ]
     times = (score.time / score.ticks_per_quarter).tolist()
     return sorted(zip(times, programs, score.pitch.tolist(), score.velocity.tolist(), strict=True))

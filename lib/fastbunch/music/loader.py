@@ -79,7 +79,8 @@ class _MusicItems(PlannedDL, MusicOptions):
     @property
     def token_vocab(self) -> Any:
         "The `MusicVocab` or the `ScoreTokenizer` that the ids of the batches belong to."
-        return self.tokenizer or vars(self).get("vocab") or self._options.get("vocab") or STANDARD_VOCAB
+        vocab = vars(self).get("vocab") if self.tokenizer is None else self.tokenizer
+        return self._options.get("vocab") or STANDARD_VOCAB if vocab is None else vocab
 
     @property
     def vocab(self) -> Any:  # type: ignore[override]
@@ -240,8 +241,9 @@ class MusicPreloader(_ShiftedMusic):
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: ids, positions if they are on, and targets if the block stands alone."
-        ring, pad = isinstance(epoch.plan, StreamPlan | BarPlan), self.token_vocab.pad_idx
-        width = epoch.tables.spans[rows.slots, 1].max() if isinstance(epoch.plan, ItemPlan) else self.bptt
+        ring, pad = isinstance(epoch.plan, (StreamPlan, BarPlan)), self.token_vocab.pad_idx
+        is_whole = not ring and isinstance(epoch.plan, ItemPlan)
+        width = epoch.tables.spans[rows.slots, 1].max() if is_whole else self.bptt
         out = gather(epoch.tables, rows, width, lead=self.y_offset, ring=ring, backwards=self.backwards, pad=pad)
         return (out[0], out[1])[: self.n_inputs] + (out[2],) * self.alone
 

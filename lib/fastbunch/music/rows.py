@@ -23,9 +23,6 @@ class Pieces(NamedTuple):
     tables: np.ndarray  # (shifts, ids), int32: what each stored id becomes
 
 
-_u = np.uint64  # An unsigned index spares numba its test for a negative one, which lets it vectorise the loop
-
-
 @kernel
 def _gather(
     stored_ids: np.ndarray,  # This and the next three are the fields of `Pieces`
@@ -40,32 +37,35 @@ def _gather(
     pad: int,
     out: np.ndarray,  # (3, rows, width), int64: filled with ids, positions and targets
 ) -> None:
-    width, last_id = out.shape[2], np.uint32(tables.shape[1] - 1)
-    tokens = np.empty(width + lead, np.int32)  # One row, and what follows it
+    width, last_id = out.shape[2], np.uint32(tables.shape[1] - 1)  # Caps a damaged id, or it would read past the table
     for row in range(len(slots)):
+        ids, positions, targets = out[0, row], out[1, row], out[2, row]
         slot, offset, filled = slots[row], offsets[row], 0
-        while filled < len(tokens):
-            start, length, table = spans[slot, 0], spans[slot, 1], _u(spans[slot, 2])
-            count, first = (
-                min(length - offset, len(tokens) - filled),
-                start + (length - 1 - offset if backwards else offset),
-            )
-            for i in range(count):  # The cap keeps a damaged id from reading past the table
-                stored = np.uint32(stored_ids[_u(first - i if backwards else first + i)])
-                tokens[_u(filled + i)] = tables[table, min(stored, last_id)]
-            for i in range(min(count, width - filled)):
-                out[1, row, _u(filled + i)] = stored_positions[_u(first - i if backwards else first + i)]
+        while filled < width + lead:
+            start, length, table = spans[slot, 0], spans[slot, 1], tables[spans[slot, 2]]
+            count = min(length - offset, width + lead - filled)
+            first, step = (start + length - 1 - offset, -1) if backwards else (start + offset, 1)
+            done = 0 if backwards else max(min(count, width - filled), 0)
+            # Plain loops over slices are what the compiler vectorises. They do the bulk of a forward row.
+            source, times = stored_ids[first : first + done], stored_positions[first : first + done]
+            own_ids, own_positions = ids[filled:], positions[filled:]
+            for i in range(done):
+                own_ids[i] = table[min(np.uint32(source[i]), last_id)]
+            for i in range(done):
+                own_positions[i] = times[i]
+            for i in range(done, count):
+                token = table[min(np.uint32(stored_ids[first + step * i]), last_id)]
+                if filled + i < width:
+                    ids[filled + i], positions[filled + i] = token, stored_positions[first + step * i]
+                elif filled + i >= lead:
+                    targets[filled + i - lead] = token
             filled, slot, offset = filled + count, (slot + 1) % len(spans), 0
             if not ring:
                 break
-        for i in range(filled, width):
-            tokens[i], out[1, row, i] = pad, 0
-        for i in range(width):
-            out[0, row, i] = tokens[i]
-        for i in range(filled, len(tokens)):
-            tokens[i] = IGNORE
-        for i in range(width):
-            out[2, row, i] = tokens[_u(lead + i)]
+        ahead = ids[lead:filled]
+        for i in range(len(ahead)):
+            targets[i] = ahead[i]
+        ids[filled:], positions[filled:], targets[max(filled - lead, 0) :] = pad, 0, IGNORE
 
 # %% ../../../nbs/api/music/10_rows.ipynb #de1b7f5b
 def gather(pieces: Pieces, rows: Rows, width: int, *, lead: int, ring: bool, backwards: bool, pad: int) -> np.ndarray:

@@ -184,5 +184,5 @@ class Grammar:
             mask &= ~self.is_note
         own = [key for key in place.onsets if key[0] == place.program]
         busy = [key[1] for key in own if place.onsets[key] == now or place.kept.get(key, 0) > now + SLACK]
-        held = [key[1] for key in own if place.ends[key] == np.inf]
+        held = [key[1] for key in own if place.ends[key] == np.inf and place.onsets[key] < now]
         return mask & ~(self.is_strike & np.isin(values, busy)) & (~self.is_release | np.isin(values, held))
