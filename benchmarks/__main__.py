@@ -10,7 +10,7 @@ from pathlib import Path
 from fastbunch import DataWarning
 from fastbunch.cli import PIPELINES
 
-NAMES = (*PIPELINES, "classifiers", "large", "corpus", "ranks")
+NAMES = (*PIPELINES, "photos", "classifiers", "large", "corpus", "ranks")
 
 
 def main() -> int:

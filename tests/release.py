@@ -11,7 +11,7 @@ from pathlib import Path
 from fastai.callback.core import Callback
 
 from fastbunch import CheckpointCallback
-from fastbunch.cli import PIPELINES
+from fastbunch.cli import PIPELINES, main
 
 STORED = Path(__file__).absolute().with_name("stored")
 
@@ -53,6 +53,7 @@ def store(case, folder):
     folder.mkdir(parents=True)
     items.save(folder / "items.npz")
     learn.export(folder / "model.pkl")
+    assert main(["prepare", case.name, "data", "--out", str(folder / "prepared")]) == 0
     shutil.copy("run/checkpoint.previous.pt", folder / "checkpoint.pt")
     expected = {"sources": [item.source for item in items], "figures": figures(learn, items)}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")

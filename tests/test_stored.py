@@ -7,6 +7,7 @@ import pytest
 from fastai.learner import load_learner
 
 from fastbunch.cli import PIPELINES
+from helpers import quietly
 from release import STORED, case_of, figures, fit
 
 
@@ -24,6 +25,15 @@ def test_every_pipeline_has_stored_files():
 def test_an_item_list_opens_with_its_report(stored):
     _, items, expected = stored
     assert [item.source for item in items] == expected["sources"] and len(items.report.skipped) == 1
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/prepared")), ids=lambda folder: folder.parent.name)
+def test_a_prepared_set_opens_with_its_report(folder):
+    case = case_of(folder.parent.name)
+    with quietly():
+        items = case.read(folder)
+    assert items.checksum() == case.list_type.load(folder.parent / "items.npz").checksum()
+    assert len(items.report.skipped) == 1
 
 
 def test_an_export_scores_the_items_as_it_did(stored):

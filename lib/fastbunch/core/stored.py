@@ -21,28 +21,23 @@ _OLD_MODULES = {
         markup metrics options plans ranks reading report runtime splits spool state store tables workers
     """,
     "detection": """
-        audit averaging block callbacks demo formats images item layout learner lists loader locating
-        losses masks metrics model pixels pretrained readers recipe schedule transforms yolo
+        audit averaging block callbacks formats layout learner locating losses metrics model pixels pretrained
+        readers recipe schedule transforms yolo
     """,
     "music": """
-        block display formats item learner midi model notes preloader readers sampling scores tokens
-        transforms vocab
+        formats learner midi preloader readers sampling scores
     """,
     "qa": """
-        block decoding demo formats item learner loader metrics model readers records scoring spans tokens
-        transforms windows
+        decoding formats metrics model readers records scoring tokens windows
     """,
     "rendered": """
-        atlas batches block characters documents fitting fonts item learner lines loader masking model
-        pieces renderer settings shaping stacks
+        atlas characters fonts lines loader masking pieces renderer shaping
     """,
     "strokes": """
-        block cursive display encoding formats ink item learner loader markup mixture model readers review
-        transforms window writing
+        cursive formats learner markup mixture model readers review window writing
     """,
     "text": """
-        backbones block config display formats item learner loader masking model readers reference rows
-        tokenizers transforms vocabulary
+        backbones display formats item readers rows tokenizers transforms vocabulary
     """,
 }
 _RENAMED = {("qa.tokens", "Layout"): "Windowing"}

@@ -117,7 +117,7 @@ class _QuestionList(ItemList[QAItem]):
 class QAItemList(_QuestionList):
     "Questions, packed. Indexing gives a `QAItem`."
 
-    kind, told_apart_by = "qa", ("question", "history")
+    kind, told_apart_by, _format = "qa", ("question", "history"), 2
 
     def to_item(self, record: Record) -> QAItem:
         answers, name, turn, domain = json.loads(record["details"])

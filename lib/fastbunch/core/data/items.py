@@ -57,6 +57,7 @@ class ItemList(Generic[ItemType]):
     kind: ClassVar[str]  # Saved with the list, so that it opens only as what it is
     _whereabouts: ClassVar[tuple[str, ...]] = ("source",)  # How the fields start that are no part of the content
     _later_fields: ClassVar[tuple[str, ...]] = ("split", "component")  # Those that lists of release 0.1 lack
+    _format: ClassVar[int] = 1  # That of a saved list
     told_apart_by: ClassVar[tuple[str, ...]] = ()  # Fields in which items with the same first key may differ
 
     def __init__(
@@ -204,7 +205,7 @@ class ItemList(Generic[ItemType]):
         path: FilePath,  # The file to write
     ) -> None:
         "Write the items and the report to one file, which needs neither the sources nor the cache."
-        write_store(path, self._chunks(), lambda: {**self._meta, "kind": self.kind})
+        write_store(path, self._chunks(), lambda: {**self._meta, "kind": self.kind}, self._format)
 
     @classmethod
     def load(

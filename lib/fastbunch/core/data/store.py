@@ -136,8 +136,8 @@ class Store:
         is_there = self.origin is not None and os.path.exists(self.origin[0])
         return (_reopen, (self.origin, self.meta)) if is_there else (Store, (self.columns, self.meta))
 
-# %% ../../../../nbs/api/core/data/00_store.ipynb #2c83641a
-FORMAT_VERSION = 1
+# %% ../../../../nbs/api/core/data/00_store.ipynb #b80649eb
+FORMAT_VERSION = 2  # The latest that can be read. In format 2, records may share a field, as questions do a passage.
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, like: np.ndarray, length: int, values: IO[bytes]) -> None:
@@ -174,6 +174,7 @@ def write_store(
     path: FilePath,
     chunks: Iterable[Columns],
     meta: Callable[[], dict[str, Any]],  # Called after the last chunk, so it can tell how the reading went
+    version: int = 1,  # The earliest format that has what the records need
 ) -> None:
     "Stream `chunks` into the file at `path`, holding one in memory at a time."
     folder = Path(path).parent
@@ -188,7 +189,7 @@ def write_store(
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, spool in spools.items():
                 spool.write(archive, name)
-            contents = {"format": "fastbunch", "version": FORMAT_VERSION, "columns": list(spools), "meta": meta()}
+            contents = {"format": "fastbunch", "version": version, "columns": list(spools), "meta": meta()}
             archive.writestr(zipfile.ZipInfo("meta.json"), json.dumps(contents))
 
 # %% ../../../../nbs/api/core/data/00_store.ipynb #9a04ab6e
