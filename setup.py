@@ -21,7 +21,9 @@ setup(
     license_expression=settings["license"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].strip().splitlines(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dask", "s3", "dev", "bench")},
+    extras_require={
+        extra: settings[f"{extra}_requirements"].split() for extra in ("dask", "miditok", "onnx", "s3", "dev", "bench")
+    },
     entry_points={"console_scripts": settings["console_scripts"].split(), "nbdev": ["fastbunch=fastbunch._modidx:d"]},
     package_dir={"": "lib"},
     packages=find_packages("lib"),

@@ -27,6 +27,8 @@ HOOKS = {
     "reader",
 }
 PACKAGES = ["fastbunch", *(f"fastbunch.{name}" for name in PIPELINES)]
+# Where a long public class is split into bases that are not exported.
+WITH_PUBLIC_BASES = ("fastbunch.core", "fastbunch.detection.using", "fastbunch.music.score_item")
 PINNED = Path(__file__).with_name("public_api.txt")
 
 
@@ -41,11 +43,11 @@ def _exported():
 
 
 def _members(name, cls):
-    """The methods and properties of a class and of its private bases in the core, but no overrides."""
+    """The methods and properties of a class and of the bases that it was split into, but no overrides."""
     own = [
         base
         for base in cls.__mro__
-        if base is cls or (base.__module__.startswith("fastbunch.core") and base not in _exported())
+        if base is cls or (base.__module__.startswith(WITH_PUBLIC_BASES) and base not in _exported())
     ]
     own = [base for base in own if not any(base in other.__mro__ for other in _exported() & set(cls.__mro__[1:]))]
     others = [base for base in cls.__mro__ if base not in own]

@@ -32,7 +32,7 @@ LIKED = ("PAD", "BOS", "MASK", "NoteOff", "DrumOff")
 
 
 class Noise(nn.Module):
-    """Random logits that favour special tokens, two instruments and the ends of notes, and keep what they were last shown."""
+    """Random logits that favour special tokens, two instruments and the ends of notes. Keeps its last input."""
 
     def __init__(self, vocab):
         super().__init__()

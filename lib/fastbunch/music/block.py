@@ -47,7 +47,10 @@ class MusicBlock(MusicOptions, Block):
             "dls_kwargs": options,
         }
 
-# %% ../../../nbs/api/music/12_block.ipynb #3d44390d
+# %% ../../../nbs/api/music/12_block.ipynb #fb2fa49c
+_like: Any = wraps  # Keeps the signature and the help, which mypy cannot follow through a class method
+
+
 class _ScoreBunch(DataBunch):
     reader, block_type = read_scores, MusicBlock
 
@@ -58,7 +61,7 @@ class MusicDataBunch(DataBunch):
     reader, block_type = read_music, MusicBlock
 
     @classmethod
-    @wraps(vars(DataBunch)["from_source"].__func__)
+    @_like(vars(DataBunch)["from_source"].__func__)
     def from_source(cls, source: object, **options: Any) -> Self:
         if options.get("tokenizer") is not None:
             dls = _ScoreBunch.from_source(source, **options)

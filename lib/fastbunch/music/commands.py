@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from ..core.data.finding import Wanted
 from ..core.io.limits import Limits
 from ..core.io.report import Errors

@@ -96,7 +96,7 @@ def score_roll(score: Score, ax: Axes | None = None, figsize: tuple[float, float
         ax, left, left + np.maximum(score.duration / quarter, 1 / 16), heights, colours, score.metres / [quarter, 1, 1]
     )
 
-    labels = {
+    labels: dict[float, str] = {
         pitch: _name(pitch) for pitch in range(int(low), int(high) + 1) if not pitch % (12 if high - low > 14 else 2)
     }
     if len(kit):

@@ -127,7 +127,7 @@ def score_record(source: str, score: Score) -> Record:
     "What a `ScoreItemList` keeps of one piece."
     if len(score.notes) and not 0 <= score.track.min() <= score.track.max() < len(score.tracks):
         raise DataError(f"a note's track is not among the {len(score.tracks)} that the score has")
-    shape, low, high = _score_shape(np.require(score.notes, np.int32, "CW"), score.tracks[:, 1] > 0)
+    shape, low, high = _score_shape(np.require(score.notes, np.int32, ["C", "W"]), score.tracks[:, 1] > 0)
     return {
         "source": source,
         "keys": content_keys(shape),

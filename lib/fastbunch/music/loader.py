@@ -74,7 +74,7 @@ class _MusicItems(PlannedDL, MusicOptions):
     def check(self) -> None:
         super().check()
         if self.tokenizer is not None:
-            vars(self).update(list_type=ScoreItemList, encoder_type=ToScoreItem)
+            self.__dict__.update(list_type=ScoreItemList, encoder_type=ToScoreItem)
 
     @property
     def token_vocab(self) -> Any:
@@ -90,7 +90,7 @@ class _MusicItems(PlannedDL, MusicOptions):
 
     def adapt(self, dataset: Datasets) -> None:
         if self.tokenizer is None and vars(self)["vocab"] is None:
-            vars(self)["vocab"] = getattr(dataset.tls[0].tfms, "vocab", None) or STANDARD_VOCAB
+            self.__dict__["vocab"] = getattr(dataset.tls[0].tfms, "vocab", None) or STANDARD_VOCAB
 
     def admit(self, dataset: Datasets, parent: PlannedDL | None) -> Datasets:
         if self.tokenizer is not None and self._is_plain(dataset):

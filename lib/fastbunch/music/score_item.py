@@ -8,7 +8,7 @@ __all__ = ['ScoreItem']
 # %% ../../../nbs/api/music/08_score_item.ipynb #1ca5f969
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import symusic
@@ -43,7 +43,8 @@ class _StoredScore(Score, Item):
 
     @classmethod
     def _of(cls, score: Score, source: str = "") -> Self:
-        return cls(**{each.name: getattr(score, each.name) for each in fields(Score)} | {"changes": ()}, source=source)
+        parts: dict[str, Any] = {each.name: getattr(score, each.name) for each in fields(Score)}
+        return cls(**{**parts, "changes": (), "source": source})
 
     @classmethod
     def from_file(

@@ -12,7 +12,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 

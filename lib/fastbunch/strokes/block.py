@@ -15,9 +15,9 @@ from typing import Any, Self
 from fastcore.foundation import L
 
 from ..core.data.loading.block import Block
-from ..core.data.loading.databunch import DataBunch, names_split
+from ..core.data.loading.databunch import OTHER_OPTIONS, DataBunch, names_split
 from ..core.data.splits import dataset_splitter
-from ..core.io.options import option_names, take_options
+from ..core.io.options import option_names, refuse_unknown, take_options
 from ..core.io.report import DataError
 from .loader import StrokeLoader, StrokeOptions
 from .readers.items import StrokeItemList
@@ -95,8 +95,12 @@ class StrokeDataBunch(DataBunch):
             raise ValueError("by_writer=True is a choice of groups; give one or the other")
         if not isinstance(options.get("scale"), str) and (amount := options.pop("scale", None)):
             options["batch_tfms"] = [RandomScale(amount), *L(options.get("batch_tfms"))]
+        known: list[Any] = [read_strokes, StrokeBlock, StrokeLoader, cls.from_source]
+        refuse_unknown(options, OTHER_OPTIONS.union(*map(option_names, known)))  # Before any file is read
         reading = take_options(options, option_names(read_strokes) - {"errors"})
-        read = partial(read_strokes, errors=options.get("errors", "warn"), **reading)
+        read: Callable[[object], StrokeItemList] = partial(
+            read_strokes, errors=options.get("errors", "warn"), **reading
+        )
         items = read(source)
         if valid is not None and not (isinstance(valid, str) and names_split(valid, items)):
             valid = read(valid)
@@ -105,5 +109,10 @@ class StrokeDataBunch(DataBunch):
                 _check_writers(items, valid_pct)
             if by_writer or (by_writer is None and valid is None and _suits_writers(items, pool_splits)):
                 groups = _WRITER
-        split = {"valid": valid, "groups": groups, "group_similar": group_similar, "pool_splits": pool_splits}
+        split: dict[str, Any] = {
+            "valid": valid,
+            "groups": groups,
+            "group_similar": group_similar,
+            "pool_splits": pool_splits,
+        }
         return super().from_source(items, bs=bs, valid_pct=valid_pct, seed=seed, **split, **options)

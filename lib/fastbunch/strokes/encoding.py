@@ -198,7 +198,7 @@ class EncodeStrokes(Transform):
     ) -> np.ndarray:
         "The ids of `text`. Raises `DataError` for characters outside the vocabulary."
         ids = self.ids_of(_codes(parts := split_text(text, self.tokens)))
-        if unknown := list(dict.fromkeys(parts[place] for place in np.flatnonzero(ids < 0))):
+        if unknown := list(dict.fromkeys(parts[place] for place in np.flatnonzero(ids < 0).tolist())):
             raise DataError(f"the vocabulary lacks {join_tokens(unknown)!r}")
         return ids
 

@@ -238,7 +238,7 @@ class StrokeLoader(_FittedStrokes):
         "The line of a row, without its padding; then its targets or predictions, as an item too."
         if self.n_inputs == 2:
             line, texts = inputs[0][inputs[1] > 0], [ids[ids >= 0] for ids in targets]
-            return tuple(self.encoder.decode((line, ids)) for ids in [*(texts or [[]]), *texts])
+            return tuple(self.encoder.decode((line, ids)) for ids in [*(texts or [np.empty(0, np.int64)]), *texts])
         x, c, c_mask = inputs
         ids = c[c_mask > 0].argmax(1)
         if len(targets) == 2:

@@ -81,6 +81,7 @@ class BunchLearner(Learner):
     ddp_options: Mapping[str, Any] = {}  # For torch's `DistributedDataParallel`
     fitting: Fitting | None = None
     n_fits: int = 0
+    metrics: Any
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class BunchLearner(Learner):
     ) -> None:
         super().__init__(dls, model, cbs=[LoaderEpochCallback(), PadPredsCallback(), *L(cbs)], **options)
         if hasattr(self, "recorder"):  # Past `Callback.__setattr__`, which warns of the name
-            vars(self.recorder).update(loss=MeanLoss(), smooth_loss=SmoothLoss(self.recorder.smooth_loss.beta))
+            self.recorder.__dict__.update(loss=MeanLoss(), smooth_loss=SmoothLoss(self.recorder.smooth_loss.beta))
         if type(getattr(self, "progress", None)) is fastai.callback.progress.ProgressCallback:
             self.remove_cb(self.progress)
             self.add_cb(ProgressCallback())

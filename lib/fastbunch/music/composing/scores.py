@@ -8,6 +8,7 @@ __all__ = ['compose_score']
 # %% ../../../../nbs/api/music/composing/03_scores.ipynb #6b4aaa0b
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -99,7 +100,7 @@ def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem) -> ScoreItem:
             players += [player] * (len(rows) > 0 and target == len(players))
     added = np.array([[max(player, 0), player == DRUMS] for player in players[len(prompt.tracks) :]], np.int32)
     joined = {name: np.concatenate(parts) for name, parts in tables.items()}
-    by_track = {name: rows[rows[:, -1].argsort(kind="stable")] for name, rows in joined.items()}
+    by_track: dict[str, Any] = {name: rows[rows[:, -1].argsort(kind="stable")] for name, rows in joined.items()}
     return replace(prompt, tracks=np.r_[prompt.tracks, added.reshape(-1, 2)], source="", **by_track)
 
 # %% ../../../../nbs/api/music/composing/03_scores.ipynb #f466b1aa

@@ -8,7 +8,9 @@ __all__ = ['TIME', 'STATUS', 'A', 'B', 'CHUNK', 'IS_DRUM', 'DURATION', 'TRACK', 
            'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK', 'SWITCHES', 'LAST_TIME', 'decode_events', 'pair_presses',
            'deal_tracks', 'by_track']
 
-# %% ../../../../nbs/api/music/formats/01_events.ipynb #c9e351cd
+# %% ../../../../nbs/api/music/formats/01_events.ipynb #e03e70e5
+from typing import Any
+
 import numpy as np
 
 from ...core.data.kernels import kernel
@@ -37,6 +39,10 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(6,)`."
     events, facts, n = np.empty((len(data) // 2 + 1, 8), np.int32), np.zeros(6, np.int64), 0
+    time: Any  # numba takes Python's integers and NumPy's for the same
+    running: Any
+    a: Any
+    b: Any
     for chunk in range(len(bounds)):
         at, end, time, running = bounds[chunk, 0], bounds[chunk, 1], 0, 0
         while at < end:

@@ -41,7 +41,7 @@ def from_symusic(score: symusic.Score) -> Score:
     tables = {name: _rows(getattr(score, theirs), columns) for name, (theirs, _, columns) in _OF_SCORE.items()}
     for name, (theirs, _, columns) in _OF_TRACK.items():
         parts = [_rows(getattr(track, theirs), columns, number) for number, track in enumerate(score.tracks)]
-        tables[name] = np.concatenate(parts or [[]])
+        tables[name] = np.concatenate(parts or [np.empty(0)])
     tables["tracks"] = np.array([(track.program, track.is_drum) for track in score.tracks])
     packed: dict[str, Any] = {name: as_table(rows, WIDTHS[name]) for name, rows in tables.items()}
     return Score(ticks_per_quarter=score.ticks_per_quarter, names=tuple(each.name for each in score.tracks), **packed)
@@ -104,6 +104,6 @@ def piano_score(voices: list[Notes], timing: Timing) -> Score:
         ]
         for number, voice in enumerate(voices)
     ]
-    notes, tracks = as_table(np.concatenate(parts or [[]]), 5), np.zeros((len(voices), 2), np.int32)
+    notes, tracks = as_table(np.concatenate(parts or [np.empty(0)]), 5), np.zeros((len(voices), 2), np.int32)
     tempos, metres = as_table([0, timing[0]], 2), as_table([0, *timing[1:]], 3)
     return Score(notes, tracks, _TICKS_PER_BEAT, tempos, metres, names=("Piano",) * len(voices))

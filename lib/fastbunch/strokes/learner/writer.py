@@ -71,7 +71,7 @@ class _Ended(BunchLearner):
             if (checksum := zlib.crc32(weights.data)) != self._ending[0]:
                 rows = np.random.default_rng(0).permutation(len(items))[:_MOST_ITEMS].tolist()
                 made = [self.dls.train.dataset.tls[0][row] for row in rows]
-                made = made[: max(_FEWEST_ITEMS, np.cumsum(list(map(len, made))).searchsorted(_MOST_POINTS))]
+                made = made[: max(_FEWEST_ITEMS, int(np.cumsum(list(map(len, made))).searchsorted(_MOST_POINTS)))]
                 loader = StrokeLoader(
                     pack_strokes(sorted(made, key=len)), encoder=self._whole_lines(), device=self.dls.device
                 )

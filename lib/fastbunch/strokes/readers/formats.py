@@ -113,7 +113,7 @@ def _saved(name: str, data: bytes) -> Iterator[Found]:
         if store.meta.get("kind") != StrokeItemList.kind:
             raise DataError(f"holds {store.meta.get('kind')} items, not handwriting")
         for index, split in enumerate((items := StrokeItemList(store)).splits.tolist()):
-            yield Found(f"{name}#{index}", partial(items.__getitem__, index), split)
+            yield Found(f"{name}#{index}", partial(items.__getitem__, index), split)  # type: ignore[arg-type]
 
 
 def _npz(source: Source) -> Iterator[Found]:

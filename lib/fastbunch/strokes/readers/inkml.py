@@ -144,12 +144,14 @@ def _bounds(view: Element, name: str) -> list[int]:
 
 def _shown(contexts: _Contexts) -> Iterator[tuple[Element, slice]]:
     "Each trace that is drawn, once, with the points of it that are."
-    seen = {(each, (), ()) for each in contexts.drawn if each.tag == "trace"}
+    seen: set[tuple[object, ...]] = {(each, (), ()) for each in contexts.drawn if each.tag == "trace"}
 
     def select(element: Element, first: list[int], last: list[int], depth: int) -> Iterator[tuple[Element, slice]]:
         check_limit("max_nesting", depth, "its views show one another {} times or more")
-        if depth and ({(element, (), ()), key := (element, tuple(first), tuple(last))} & seen or seen.add(key)):
-            return
+        if depth:
+            if {(element, (), ()), key := (element, tuple(first), tuple(last))} & seen:
+                return
+            seen.add(key)
         span, name = slice(first[0] - 1 if first else 0, last[0] if last else None), element.get("traceDataRef")
         if element.tag == "trace":
             yield element, span

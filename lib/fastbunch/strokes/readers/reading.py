@@ -45,8 +45,8 @@ def _parse(sizing: Sizing, sizes_items: bool, review: str | None, source: Source
     for found in Formats().find(source, report):
         try:
             sample = found.load()
-            if sizes_items and source.data is sample:
-                sample = Sample(to_path(source.data.offsets), sample.text, sample.writer)
+            if sizes_items and isinstance(sample, StrokeItem) and source.data is sample:
+                sample = Sample(to_path(sample.offsets), sample.text, sample.writer)
             record = sized_alone(found.name, sample, sizing, source.name)
         except Exception as error:
             report.skip(found.name, cause(error))

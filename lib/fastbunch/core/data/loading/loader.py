@@ -143,7 +143,7 @@ class PlannedDL(FastaiDL):
         self.num_threads = num_threads
         if isinstance(self, Options):
             self._take(options)
-        vars(self).update(inherited)
+        self.__dict__.update(inherited)
         dataset = self._settled(self._as_datasets(dataset, split_idx=0), parent)
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers, **options)
         TfmdDL.before_iter(self)  # Tells the transforms which split they are in
