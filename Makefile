@@ -48,6 +48,7 @@ export: $(VENV)/.installed-dev
 # Build the site into _docs/, and check its links. Without Quarto, nbdev would try to install it as root.
 docs: $(VENV)/.installed-dev
 	@command -v quarto >/dev/null || { echo "Quarto is needed: see docs/contributing.md" >&2; exit 1; }
+	$(BIN)/nbdev-proc-nbs --n-workers 0  # A worker would import torch again for each notebook
 	$(BIN)/nbdev-docs
 	$(BIN)/python tests/check_site.py
 

@@ -177,7 +177,7 @@ def test_a_script_with_several_fits():
 @pytest.mark.parametrize(
     ("options", "fit_options", "named"),
     [
-        ({"slope": 3}, {}, "the training data is 30 items with checksum"),
+        ({"slope": 3}, {}, "the training data set is 30 items with checksum"),
         ({"bs": 5}, {}, "the global batch size is 5 instead of 6"),
         ({"seed": 1}, {}, "seed is 1 instead of 0"),
         ({"width": 4}, {}, "the number of weights is 21 instead of 41"),
