@@ -64,6 +64,7 @@ def inherited():
     for package in PACKAGES:
         for name in (module := import_module(package)).__all__:
             for base in filter(_is_ours, getattr(getattr(module, name), "__mro__", ())[1:]):
+                yield from (f"{package}.{name}.{key}" for key, value in vars(base).items() if type(value) is property)
                 for member, thing in _members(f"{package}.{name}", base):
                     yield from _lines_of(member, thing and getattr(getattr(module, name), member.rpartition(".")[2]))
 

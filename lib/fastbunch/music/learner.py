@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['MusicLearner', 'CausalModelCallback', 'music_learner']
 
-# %% ../../../nbs/api/music/15_learner.ipynb #6be9063c
-import os
+# %% ../../../nbs/api/music/15_learner.ipynb #ff062f4e
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
 
+from ..core.io.files import FilePath
 from ..core.io.options import check_count
 from ..core.train.callbacks import MemoryCallback
 from ..core.train.learner import BunchLearner
@@ -89,10 +89,7 @@ def _check_causal(model: Any, loader: MusicPreloader) -> None:
 # %% ../../../nbs/api/music/15_learner.ipynb #f8311c81
 def music_learner(
     dls: DataLoaders,  # Of a `MusicBlock`
-    model: nn.Module
-    | str
-    | os.PathLike[str]
-    | None = None,  # Or a causal model's hub name or folder; a small `MusicTransformer` if left out
+    model: nn.Module | FilePath | None = None,  # Or a causal model's hub name or folder; a small one if left out
     **learner_options: Any,  # For fastai's `Learner`
 ) -> MusicLearner:
     "A learner that predicts the next token, and reports perplexity and accuracy."
