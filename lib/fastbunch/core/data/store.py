@@ -110,7 +110,7 @@ class Store:
         "One field of one record: a str, or a view of the column."
         values, offsets = self.columns[name]
         part = values[offsets[row] : offsets[row + 1]]
-        return part.tobytes().decode("utf-8", "surrogatepass") if part.dtype == _TEXT else part
+        return str(part.data, "utf-8", "surrogatepass") if part.dtype == _TEXT else part
 
     def record(self, row: int | np.integer) -> Record:
         "Every field of one record."
