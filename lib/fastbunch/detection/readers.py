@@ -59,7 +59,7 @@ def _stamped(found: Found) -> Found:
     is_yolo = found.source.data is None and found.source.name.lower().endswith(YOLO_NAMES)
     return found._replace(stamp=f"{found.stamp} {yolo_stamp(found.source.name)}") if is_yolo else found
 
-
+# %% ../../../nbs/api/detection/06_readers.ipynb #cf7c7efc
 class _Reading:
     "The steps of one read, which share a report."
 

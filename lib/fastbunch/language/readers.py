@@ -211,7 +211,7 @@ def _unambiguous(source: Any) -> object:
     wrapped = (float, type(None)) if _are_paths([p for p in parts if isinstance(p, str)]) else (str, float, type(None))
     return [Value(part) if isinstance(part, wrapped) else _unambiguous(part) for part in parts]
 
-
+# %% ../../../nbs/api/language/04_readers.ipynb #588e9709
 def read_text(
     source: object,  # Files, folders, archives, URLs, strings, a DataFrame, a Hugging Face data set, or rows of ids
     *,

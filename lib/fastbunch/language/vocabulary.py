@@ -119,7 +119,7 @@ class Vocabulary:
         marks[~self.is_ordinary] = NEVER, CLOSED
         return marks
 
-
+# %% ../../../nbs/api/language/07_vocabulary.ipynb #9f26ac1b
 _KNOWN: WeakKeyDictionary[FastTokenizer, tuple[Any, Vocabulary]] = WeakKeyDictionary()
 
 

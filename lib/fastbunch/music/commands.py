@@ -70,7 +70,7 @@ def reading_for(own: Mapping[str, Any], learn: MusicLearner | None) -> dict[str,
     tokenizer = own.get("tokenizer") if learn is None else learn.dls.train.tokenizer
     return {} if tokenizer is None else {"scores": True}
 
-
+# %% ../../../nbs/api/music/16_commands.ipynb #8dcecc3f
 def describe(items: MusicItemList | ScoreItemList) -> dict[str, Any]:
     "Facts for `check`."
     ranges, rows, _ = items.column("pitch_range")

@@ -59,7 +59,7 @@ def _score_records(tracks: Choices, name: str, piece: Piece, report: Report) -> 
     tell(report, name, score.changes)
     return [score_record(name, score)]
 
-
+# %% ../../../nbs/api/music/09_readers.ipynb #37c617ef
 def _parse(finish: _Finish, parsing: Parsing, vocab: MusicVocab, source: Source, report: Report) -> Iterator[Record]:
     if isinstance(source.data, MusicItem):
         source = source._replace(data=source.data._as_piece(vocab))

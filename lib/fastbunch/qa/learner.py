@@ -59,7 +59,7 @@ def _check_threshold(threshold: float) -> float:
         raise ValueError("null_threshold must be a number; math.inf never abstains")
     return threshold
 
-
+# %% ../../../nbs/api/qa/10_learner.ipynb #cf53a518
 class QALearner(BunchLearner):
     "A `Learner` that answers questions."
 

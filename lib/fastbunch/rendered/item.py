@@ -28,7 +28,7 @@ def _folded(picture: np.ndarray) -> np.ndarray:
     padded = np.pad(picture, [(0, 3), (0, -width % _FOLD), (0, 0)], constant_values=_GAP)
     return np.vstack(np.split(padded, padded.shape[1] // _FOLD, 1)[: _SHOWN // (height + 3)])
 
-
+# %% ../../../nbs/api/rendered/01_item.ipynb #4a049502
 class Screenshot:
     "Grey `pixels`, which of them are `hidden` from the model, and the `text` that goes with them."
 

@@ -25,7 +25,7 @@ class StackSize(NamedTuple):
     heads: int
     mlp: int
 
-
+# %% ../../../nbs/api/rendered/11_stacks.ipynb #6a854f91
 def waves(positions: Tensor, size: int) -> Tensor:
     "Sines, then cosines, of `positions` at falling speeds: `size` numbers for each."
     angles = positions[..., None] * 10_000 ** -(torch.arange(size // 2, device=positions.device) / (size // 2))
@@ -37,7 +37,7 @@ def grid_positions(n_patches: int, width: int) -> Tensor:
     side, places = math.isqrt(n_patches - 1) + 1, torch.arange(n_patches)
     return torch.cat([waves(places % side, width // 2), waves(places // side, width // 2)], 1)
 
-
+# %% ../../../nbs/api/rendered/11_stacks.ipynb #e9c4bd60
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     (first, second), (sin, cos) = x.chunk(2, -1), turns.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
@@ -81,7 +81,7 @@ class _Block(nn.Module):
         gate, values = hidden.chunk(2, -1)
         return x + self.down((silu(gate) if self.kind == "llama" else gelu(gate)) * values)
 
-
+# %% ../../../nbs/api/rendered/11_stacks.ipynb #a0064f12
 class Stack(nn.Module):
     "Blocks and a last norm, over `(batch, time, width)`."
 

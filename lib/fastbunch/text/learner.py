@@ -71,7 +71,7 @@ class Filled(NamedTuple):
     def __str__(self) -> str:
         return self.text
 
-
+# %% ../../../nbs/api/text/12_learner.ipynb #2796ec39
 class MaskedLMLearner(BunchLearner):
     "A `Learner` that can fill gaps."
 

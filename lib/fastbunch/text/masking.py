@@ -131,7 +131,7 @@ def _select(ids: np.ndarray, key: np.uint64, first: int, rule: Rule, places: np.
         count += chosen
     return count
 
-
+# %% ../../../nbs/api/text/01_masking.ipynb #b8f0ff96
 @kernel
 def mask_stretch(
     ids: np.ndarray, labels: np.ndarray, key: np.uint64, first: int, rule: Rule, places: np.ndarray

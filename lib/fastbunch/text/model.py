@@ -21,7 +21,7 @@ from .isolation import isolating
 def _keep(selected: Tensor, encoder: nn.Module, inputs: Any, output: Any) -> None:
     output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, selected)[None]
 
-
+# %% ../../../nbs/api/text/10_model.ipynb #d7097aeb
 class MaskedLM(nn.Module):
     "One of transformers' masked language models, kept as `network`, that returns plain logits."
 

@@ -53,7 +53,7 @@ class TokenizeText(Transform):
         assert self.tokenizer is not None
         return TextItem(self.tokenizer.decode(ids.tolist(), skip_special_tokens=True))
 
-
+# %% ../../../nbs/api/text/02_transforms.ipynb #3a0bab3e
 class MaskTokens(Transform):
     "Turns ids into masked ids and labels, stacked on a new first axis. `mask_tokens` describes the options."
 

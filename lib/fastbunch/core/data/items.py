@@ -50,7 +50,7 @@ def _on_list(
 ) -> Iterable[Columns]:
     return work(list_type(store, rows))
 
-
+# %% ../../../../nbs/api/core/data/06_items.ipynb #56fb7cc0
 class ItemList(Generic[ItemType]):
     "Items packed into flat arrays. Each pipeline's reader returns its own subclass."
 

@@ -100,7 +100,7 @@ class Source(NamedTuple):
                 _refuse_endless_line(self.name)
             yield from text_blocks(file, self.name)
 
-
+# %% ../../../../nbs/api/core/io/08_sources.ipynb #0f3d2a38
 def as_source(thing: object, number: int = 0) -> Source:
     "`thing` as a `Source`. An object that has no name of its own is called by its `number`."
     if isinstance(thing, Source):

@@ -140,7 +140,7 @@ def resize_batch(batch: Batch, shape: tuple[int, int], mode: Mode = "bilinear") 
     extras = [part.index_select(2, ys).index_select(3, xs) if kind_of(part) == "masks" else part for part in batch[6:]]
     return resized.as_subclass(type(batch[0])), *batch[1:6], *extras
 
-
+# %% ../../../../nbs/api/detection/augment/04_callbacks.ipynb #d29773b0
 class MultiScale(Callback):
     "Gives each training batch one of a list of sizes."
 

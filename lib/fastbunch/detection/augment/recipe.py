@@ -49,7 +49,7 @@ def as_fill(fill: Any) -> Fill:
         raise ValueError(f'fill must be "mean", "black", or one or three whole numbers from 0 to 255, not {fill!r}')
     return tuple(np.broadcast_to(values, 3).tolist())
 
-
+# %% ../../../../nbs/api/detection/augment/00_recipe.ipynb #0c013bd4
 @dataclass(frozen=True)
 class Recipe:
     "The probability of each augmentation."
@@ -79,7 +79,7 @@ class Recipe:
         "Three of `n` images to make a mosaic with, or none."
         return rng.integers(n, size=3).tolist() if rng.random() < self.mosaic else []
 
-
+# %% ../../../../nbs/api/detection/augment/00_recipe.ipynb #c496492d
 def scaling(x: float, y: float, left: float = 0, top: float = 0) -> np.ndarray:
     "The matrix that scales by `x` and `y`, then shifts by `left` and `top`."
     return np.array([[x, 0, left], [0, y, top], [0, 0, 1]], float)

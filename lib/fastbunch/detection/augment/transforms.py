@@ -74,7 +74,7 @@ def render(
         scores=None,
     )
 
-
+# %% ../../../../nbs/api/detection/augment/02_transforms.ipynb #e6d2e2e3
 class AugmentDetection(Transform):
     "The recipe for one training item. It draws from NumPy's global generator, as fastai's transforms do."
 
@@ -117,7 +117,7 @@ def to_corners(boxes: np.ndarray, size: Size) -> np.ndarray:
     centres, halves = boxes[:, :2].astype(float), boxes[:, 2:4] / 2
     return np.concatenate([centres - halves, centres + halves], 1) * [*size, *size]
 
-
+# %% ../../../../nbs/api/detection/augment/02_transforms.ipynb #5a587726
 class EncodeDetection(ItemTransform):
     "An item as a uint8 image of one size, its boxes as fractions, and their labels."
 

@@ -92,7 +92,7 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
     ids = {name: value for name, value in ids.items() if name not in parents - own or _key(value) in used}
     return names, {"categories": ids, "mirror": mirror}
 
-
+# %% ../../../../nbs/api/detection/formats/02_coco.ipynb #36dfe835
 def parse_coco(source: str, data: dict[str, Any], report: Report) -> list[Entry]:
     "The images of a COCO annotation file."
     annotations, entries = data.get("annotations") or [], dict[str, Entry]()

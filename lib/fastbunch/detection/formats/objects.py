@@ -164,7 +164,7 @@ def _entries(
                     entry.labels.append(_label(each, known[fields], names))
             yield entry
 
-
+# %% ../../../../nbs/api/detection/formats/05_objects.ipynb #eed8b7c2
 def _size_of(entry: Entry) -> list[float]:
     try:
         return entry.size or list(

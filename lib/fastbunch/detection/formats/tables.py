@@ -76,7 +76,7 @@ _SIDES = {
     "bbox": "",
 }
 
-
+# %% ../../../../nbs/api/detection/formats/04_tables.ipynb #edf50a7d
 def plain(name: object) -> str:
     "The name of a column, as `COLUMNS` spells it."
     return re.sub(r"[\W_]", "", str(name)).lower()
@@ -135,7 +135,7 @@ def _class_column(source: str, rows: Sequence[Row], roles: dict[str, Any], repor
             report.repair(source, reason, advisory=True)
     return column
 
-
+# %% ../../../../nbs/api/detection/formats/04_tables.ipynb #deb82dc1
 class _Header(NamedTuple):
     columns: dict[str, Any]  # By role
     sides: list[Any]  # The columns of the box
@@ -219,7 +219,7 @@ def _labels(source: str, drafts: list[tuple[Entry, Label, float]], kind: str, re
         is_slanted = kind == "corners" and len(set(label.box[::2])) > 2
         entry.labels.append(label._replace(box=box, turn=[0, 0, 0] if is_slanted else turn))
 
-
+# %% ../../../../nbs/api/detection/formats/04_tables.ipynb #934f90f2
 def parse_table(
     source: str, rows: Sequence[tuple[int, Row]], box_format: BoxFormat | None, report: Report
 ) -> list[Entry]:

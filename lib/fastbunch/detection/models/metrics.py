@@ -82,7 +82,7 @@ def as_sigmas(sigmas: Sigmas, n_keypoints: int) -> np.ndarray:
         )
     return np.broadcast_to(values, n_keypoints).copy()
 
-
+# %% ../../../../nbs/api/detection/models/07_metrics.ipynb #f8c8bfff
 def _dataset(images: Sequence[Compared], side: str, n_classes: int) -> COCO:
     rows = [(image, row) for image, each in enumerate(images) for row in getattr(each, side) if row["category_id"] >= 0]
     annotations = [

@@ -84,7 +84,7 @@ def _targets(boxes: Tensor, labels: Tensor) -> list[dict[str, Tensor]]:
     rows = [row.nonzero()[:, 0] for row in (labels >= 0).cpu()]
     return [{"boxes": boxes[i, kept], "class_labels": labels[i, kept]} for i, kept in enumerate(rows)]
 
-
+# %% ../../../../nbs/api/detection/models/05_pretrained.ipynb #63110f62
 class TransformersDetector(nn.Module):
     "Maps images to `(batch, queries, 4 + classes)`. transformers' own model is `network`."
 
@@ -154,7 +154,7 @@ class TransformersDetector(nn.Module):
         predictions = torch.cat([out.pred_boxes.float(), out.logits.float()], -1)
         return predictions if targets is None else (predictions, out.loss)
 
-
+# %% ../../../../nbs/api/detection/models/05_pretrained.ipynb #5a51f5b9
 class FeedTargets(Callback):
     "Hands a `TransformersDetector` the boxes and labels of each training batch."
 

@@ -133,7 +133,7 @@ def _programs(instruments: Sequence[int | str] | int | str, lexicon: Lexicon) ->
         raise ValueError(f'instruments must be programs of the tokenizer, from 0, or "drums", not {instruments!r}')
     return [int(lexicon.values[lexicon.ids[name]]) for name in names]
 
-
+# %% ../../../../nbs/api/music/composing/02_grammar.ipynb #2e484cfd
 class Grammar:
     "The tokens that may follow a `Place`."
 

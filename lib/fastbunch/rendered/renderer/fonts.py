@@ -124,7 +124,7 @@ def _locate(name: str) -> tuple[Path, int]:
     guesses = [known[each][0] for each in get_close_matches(_plain(name), known, 1)]
     raise DataError("no such font is installed" + (f"; did you mean {guesses[0]!r}?" if guesses else ""))
 
-
+# %% ../../../../nbs/api/rendered/renderer/00_fonts.ipynb #c1267fc5
 def load_font(source: FontSource | Installed) -> Font:
     "The font in a file, or the installed one of that name."
     if isinstance(source, Font):

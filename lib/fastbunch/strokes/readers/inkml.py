@@ -226,7 +226,7 @@ def inkml_strokes(root: Element, repair: Repair) -> Strokes:
     has_units = all(all(units) for _, units in strokes)
     return [stroke * (np.divide(units, strokes[0][1][0]) if has_units else 1) for stroke, units in strokes]
 
-
+# %% ../../../../nbs/api/strokes/readers/02_inkml.ipynb #4d5a8dd3
 def inkml_annotation(root: Element, *kinds: str) -> str | None:
     "The first of `kinds` that the whole ink has. Annotations of single symbols do not count."
     found = {each.get("type"): (each.text or "").strip() for each in root.findall("annotation")}

@@ -161,7 +161,7 @@ class StrokeItemList(ItemList[StrokeItem]):
         rejected = sorted({source for each in lists for source in each.rejected})
         return meta | {"rejected": rejected}, [each._chunks() for each in lists]
 
-
+# %% ../../../../nbs/api/strokes/readers/00_items.ipynb #4e6d1b51
 def pack_strokes(items: Sequence[StrokeItem]) -> StrokeItemList:
     "`items` exactly as they are, in memory."
     for item in items:

@@ -93,7 +93,7 @@ class _Index:
         wanted = _key(Path(folder).name)
         return [source for source, parent in names if wanted in (_key(parent.name), _key(parent.resolve().name))]
 
-
+# %% ../../../../nbs/api/strokes/readers/06_review.ipynb #45bbf12d
 def rejected_sources(reviews: Iterable[str], sources: Iterable[str], report: Report) -> set[str]:
     "Those of `sources` that the lists at `reviews` reject. Bad lists and stale ids go to `report`."
     index, rejected = _Index(sources), set[str]()

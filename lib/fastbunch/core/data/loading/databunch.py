@@ -126,7 +126,7 @@ class DataBunch(DataLoaders):
             loader.dataset.tls[0].splits = L(list(sides))
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
-
+# %% ../../../../../nbs/api/core/data/loading/09_databunch.ipynb #7ee0a497
 def validation_loader(dls: DataLoaders, items: ItemList) -> Any:
     "A loader that scores `items` as validation would. Made from that loader, it would be a test loader."
     empty = dls.valid
