@@ -237,7 +237,9 @@ class MusicPreloader(_ShiftedMusic):
         (ids, starts, lengths), positions = ordered.column("ids"), ordered.column("positions")[0]
         if positions.shape != ids.shape:
             raise DataError("The item list is damaged: its ids and positions differ in length")
-        return Pieces(ids, positions, np.column_stack([starts, lengths, table_of]), tables)
+        is_standard = self.tokenizer is None and items.vocab == self.token_vocab == STANDARD_VOCAB  # type: ignore[attr-defined]
+        notes = tuple(STANDARD_VOCAB.note_ids[[0, -1]].tolist()) if is_standard else (0, 0)
+        return Pieces(ids, positions, np.column_stack([starts, lengths, table_of]), tables, notes)
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: ids, positions if they are on, and targets if the block stands alone."

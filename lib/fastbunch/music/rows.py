@@ -21,14 +21,16 @@ class Pieces(NamedTuple):
     positions: np.ndarray  # (tokens,)
     spans: np.ndarray  # (slots, 3): where each piece starts, its length, and its row of `tables`
     tables: np.ndarray  # (shifts, ids), int32: what each stored id becomes
+    sliding: tuple[int, int] = (0, 0)  # The first and last id of the range, if the tables do no more than slide one
 
 
-@kernel
+@kernel(_nrt=False)  # Counting the references to each slice would take a quarter of the time
 def _gather(
-    stored_ids: np.ndarray,  # This and the next three are the fields of `Pieces`
+    stored_ids: np.ndarray,  # This and the next four are the fields of `Pieces`
     stored_positions: np.ndarray,
     spans: np.ndarray,
     tables: np.ndarray,
+    sliding: tuple[int, int],
     slots: np.ndarray,  # (rows,): the piece that each row starts in
     offsets: np.ndarray,  # (rows,): and where in it
     lead: int,  # How far the targets are ahead
@@ -38,6 +40,7 @@ def _gather(
     out: np.ndarray,  # (3, rows, width), int64: filled with ids, positions and targets
 ) -> None:
     width, last_id = out.shape[2], np.uint32(tables.shape[1] - 1)  # Caps a damaged id, or it would read past the table
+    low, high = np.int32(sliding[0]), np.int32(sliding[1])
     for row in range(len(slots)):
         ids, positions, targets = out[0, row], out[1, row], out[2, row]
         slot, offset, filled = slots[row], offsets[row], 0
@@ -49,8 +52,14 @@ def _gather(
             # Plain loops over slices are what the compiler vectorises. They do the bulk of a forward row.
             source, times = stored_ids[first : first + done], stored_positions[first : first + done]
             own_ids, own_positions = ids[filled:], positions[filled:]
-            for i in range(done):
-                own_ids[i] = table[min(np.uint32(source[i]), last_id)]
+            if low < high:
+                slide = np.int32(table[low] - low + table[high] - high)  # One end moves, and the other is held
+                for i in range(done):
+                    token = np.int32(min(np.uint32(source[i]), last_id))
+                    own_ids[i] = min(max(np.int32(token + slide), low), high) if low <= token <= high else token
+            else:
+                for i in range(done):
+                    own_ids[i] = table[min(np.uint32(source[i]), last_id)]
             for i in range(done):
                 own_positions[i] = times[i]
             for i in range(done, count):
