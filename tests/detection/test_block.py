@@ -79,8 +79,9 @@ def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, 
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox"])
-def test_nothing_painted_lies_outside_a_box_and_boxes_are_tight(fit):
-    dls = bunch([painted(seed) for seed in range(16)], size=128, fit=fit, color=0, crop=0, augment="deim")
+@pytest.mark.parametrize("recipe", [{"augment": "deim"}, {"mosaic": 0}], ids=["deim", "gentle"])
+def test_nothing_painted_lies_outside_a_box_and_boxes_are_tight(fit, recipe):
+    dls = bunch([painted(seed) for seed in range(16)], size=128, fit=fit, color=0, crop=0, fill=0, **recipe)
     for images, boxes, labels, *_ in dls.train:
         for image, own, names in zip(images.numpy(), boxes.numpy(), labels.tolist(), strict=True):
             is_painted = image > 0.7
@@ -169,6 +170,7 @@ def test_the_cache_keeps_to_its_budget_and_changes_nothing(tmp_path, cache, budg
     files = list(cache.glob("detection-pixels*/*.npz"))
     assert len(files) == bool(budget) and sum(np.load(file)["pixels"].nbytes for file in files) <= budget * 1e9
     assert same_batches(batches, bunch(items, size=48, augment="deim", cache_gb=0).train)
+    assert same_batches(bunch(items, size=24, cache_gb=budget).train, bunch(items, size=24, cache_gb=0).train)
     (tmp_path / "JPEGImages/scene007.png").unlink()
     if budget == 1:
         assert len(list(dls.train)) == 2

@@ -12,6 +12,7 @@ import torch
 from fastai.data.transforms import Normalize
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
+from fastai.optimizer import Adam
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import nn
@@ -22,8 +23,10 @@ from fastbunch import CheckpointCallback, DataError, DataWarning
 from fastbunch.detection import CenterNet, DetectionItem, detection_learner, read_detection
 from fastbunch.detection.models.backbones import Backbone
 from fastbunch.detection.models.inference import mirrored
+from fastbunch.detection.models.losses import QualityLoss
 from fastbunch.detection.models.metrics import CocoAP
 from fastbunch.detection.models.model import PyramidNet
+from runs import identical, outcome
 
 SCENES = [painted(seed, n_boxes=4) for seed in range(8)]
 
@@ -102,6 +105,20 @@ def test_a_backbone_starts_frozen_is_fine_tuned_and_is_exported_whole(tmp_path):
     assert rates[0] < rates[1] < rates[2]
     learn.export(tmp_path / "model.pkl")
     assert load_learner(tmp_path / "model.pkl").detect(SCENES[0], threshold=0) == learn.detect(SCENES[0], threshold=0)
+
+
+@pytest.mark.parametrize("first", [{}, {"loss_func": QualityLoss(), "opt_func": Adam}], ids=["now", "release 0.2"])
+def test_a_run_on_a_backbone_goes_on_as_it_began(tmp_path, first):
+    def fit(**options):
+        torch.manual_seed(0)
+        learn = detection_learner(bunch(SCENES, size=32), backbone=tiny_resnet(), **options)
+        with learn.no_bar(), learn.no_logging():
+            learn.fit_one_cycle(2, cbs=CheckpointCallback(tmp_path, every_steps=len(learn.dls.train) + 1))
+        return outcome(learn)
+
+    unbroken = fit(**first)
+    (tmp_path / "checkpoint.previous.pt").replace(tmp_path / "checkpoint.pt")
+    assert identical(fit(), unbroken)
 
 
 @pytest.fixture(scope="module")

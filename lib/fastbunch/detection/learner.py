@@ -14,6 +14,7 @@ import numpy as np
 from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import Normalize
+from fastai.optimizer import Adam, adam_step
 from fastcore.foundation import L
 from torch import nn
 
@@ -21,9 +22,10 @@ from ..core.io.options import check_count
 from ..core.train.orders import is_lr_search
 from .loader import DetectionLoader
 from .models.backbones import Backbone
-from .models.losses import N_DETECTIONS, CenterLoss, QualityLoss
+from .models.losses import N_DETECTIONS, CenterLoss, ContrastLoss, QualityLoss
 from .models.metrics import Sigmas, as_sigmas, coco_metrics
 from .models.model import CenterNet, GridNet, PyramidNet
+from .models.optimizer import head_muon
 from .models.parts import Parts
 from .models.pretrained import FeedTargets, TransformersDetector, TransformersLoss
 from .using import Reviewing
@@ -69,6 +71,11 @@ class DetectionLearner(Reviewing):
             self.opt.param_lists = L(L(each for each in group if each not in unused) for group in self.opt.param_lists)
             del self.model.parts_head
             self.model.parts, self.loss_func = Parts(), CenterLoss()
+        if facts.get("the loss") == "QualityLoss" and isinstance(new := self.loss_func, ContrastLoss):
+            self.loss_func = QualityLoss(new.parts)
+            self.loss_func.max_detections = new.max_detections
+        if facts.get("the optimiser", "").endswith("adam_step]") and self.opt_func is head_muon:
+            self.opt_func, self.opt.cbs[-1] = Adam, adam_step
 
 # %% ../../../nbs/api/detection/12_learner.ipynb #28e23151
 def _backbone_first(model: TransformersDetector) -> list[list[nn.Parameter]]:
@@ -100,16 +107,13 @@ def _settings(model: nn.Module, loader: DetectionLoader, given: set[str]) -> dic
     if model.n_classes != n_classes:
         raise ValueError(f"The model has {model.n_classes} classes, but the data has {n_classes}")
     model.check_size(height, width)
+    loss = ContrastLoss(model.parts)
     if isinstance(model, CenterNet):
-        return {"loss_func": QualityLoss(model.parts) if model.parts.width else CenterLoss(), "lr": 0.01, "wd": 0.3}
-    rates = 1e-3 if "splitter" in given else np.array([2e-4, 2e-4, 1e-2])
-    return {
-        "loss_func": QualityLoss(model.parts),
-        "splitter": PyramidNet.groups,
-        "train_bn": False,
-        "lr": rates,
-        "wd": 0.05,
-    }
+        return {"loss_func": loss if model.parts.width else CenterLoss(), "lr": 0.01, "wd": 0.3}
+    settings = {"loss_func": loss, "train_bn": False, "lr": 1e-3, "wd": 0.05}
+    if "splitter" in given:
+        return settings
+    return settings | {"splitter": PyramidNet.groups, "opt_func": head_muon, "lr": np.array([2e-4, 2e-4, 1e-2])}
 
 # %% ../../../nbs/api/detection/12_learner.ipynb #d69fd940
 def detection_learner(

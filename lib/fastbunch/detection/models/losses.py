@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['N_DETECTIONS', 'DetectionLoss', 'detections_of', 'generalized_iou', 'CenterLoss', 'overlaps', 'merge_boxes',
-           'QualityLoss']
+           'QualityLoss', 'ContrastLoss']
 
-# %% ../../../../nbs/api/detection/models/04_losses.ipynb #ba119d2d
+# %% ../../../../nbs/api/detection/models/04_losses.ipynb #858e364b
 from typing import Any
 
 import torch
@@ -125,9 +125,9 @@ def merge_boxes(found: Tensor, n: int) -> Tensor:
     kept = torch.cat([boxes, found[..., 4:]], -1).gather(1, rows[..., None].expand(-1, -1, found.shape[2]))
     return pad(torch.cat([kept[..., :4], best[..., None], kept[..., 5:]], -1), (0, 0, 0, n - rows.shape[1]))
 
-# %% ../../../../nbs/api/detection/models/04_losses.ipynb #7e94f069
-class QualityLoss(CenterLoss):
-    "The loss of a `GridNet`, for each box."
+# %% ../../../../nbs/api/detection/models/04_losses.ipynb #2b6aeeca
+class _MergingLoss(CenterLoss):
+    "Decodes a grid that has `parts`, by merging its boxes."
 
     def __init__(self, parts: Parts | None = None) -> None:
         super().__init__()
@@ -157,6 +157,10 @@ class QualityLoss(CenterLoss):
         )
         return torch.cat([found[..., :6], *self.parts.decode(parts, found[..., 6].long(), found[..., :4])], -1)
 
+# %% ../../../../nbs/api/detection/models/04_losses.ipynb #b0bff055
+class QualityLoss(_MergingLoss):
+    "The loss of a `GridNet`, for each box."
+
     @staticmethod
     def _nearest(boxes: Tensor, labels: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         along = []
@@ -167,6 +171,10 @@ class QualityLoss(CenterLoss):
         least, owners = (along[0][:, None] + (along[1] + 1e4 * (labels[:, None] < 0))[:, :, None]).flatten(1, 2).min(-1)
         return (-least / 2).clamp(min=-30).exp() * (least < 5), owners
 
+    def _weighed(self, scoring: Tensor, placing: Tensor, shares: Tensor, logits: Tensor, is_class: Tensor) -> Tensor:
+        "The loss of each image. `placing` and `shares` are `(batch, cells)`, and the rest `(batch, classes, cells)`."
+        return 2 * scoring.sum((1, 2)) + 4 * (shares * placing).sum(1)
+
     def forward(self, out: Tensor, boxes: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
         boxes, (guesses, logits, parts) = boxes.float(), self._split(out.as_subclass(Tensor))
         heat, owners = self._nearest(boxes, labels, *out.shape[1:3])  # Both (batch, cells)
@@ -176,10 +184,8 @@ class QualityLoss(CenterLoss):
         is_class = labels.gather(1, owners)[:, None] == torch.arange(logits.shape[1], device=out.device)[:, None]
         targets = is_class * (heat * ious.detach().clamp(min=0.2))[:, None]
         entropies = binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        losses = 2 * ((logits.sigmoid() - targets).square() * entropies).sum((1, 2))
-
-        masses = torch.zeros_like(boxes[..., 0]).scatter_add(1, owners, heat)
-        losses = losses + 4 * (heat / masses.gather(1, owners).clamp(min=1) * (1 - ious)).sum(1)
+        shares = heat / torch.zeros_like(boxes[..., 0]).scatter_add(1, owners, heat).gather(1, owners).clamp(min=1)
+        losses = self._weighed((logits.sigmoid() - targets).square() * entropies, 1 - ious, shares, logits, is_class)
         if self.parts.width:
             sureness = (logits.detach().sigmoid() * is_class).sum(1) * (heat > 0.3)
             is_own = owners[:, None] == torch.arange(labels.shape[1], device=out.device)[:, None]
@@ -188,3 +194,11 @@ class QualityLoss(CenterLoss):
             losses = losses + (self.parts.losses(parts, cells, boxes, extras) * (best > 0)).sum(1)
         counts = (labels >= 0).sum(1).clamp(min=1)
         return losses / counts if self.reduction == "none" else losses.sum() / counts.sum()
+
+# %% ../../../../nbs/api/detection/models/04_losses.ipynb #d5ea5ee9
+class ContrastLoss(QualityLoss):
+    "`QualityLoss` with a softmax between the classes, and twice the weight on boxes."
+
+    def _weighed(self, scoring: Tensor, placing: Tensor, shares: Tensor, logits: Tensor, is_class: Tensor) -> Tensor:
+        naming = -(is_class * logits.log_softmax(1)).sum(1)
+        return 2 * scoring.sum((1, 2)) + (shares * (8 * placing + naming)).sum(1)
