@@ -2,12 +2,17 @@ project:
   type: website
   output-dir: _docs
 
+filters:
+  - site.lua
+
 format:
   html:
     theme: cosmo
     css: styles.css
     toc: true
     code-overflow: wrap
+    grid:
+      body-width: 1100px
 
 website:
   title: fastbunch
@@ -23,4 +28,4 @@ website:
         contents: tutorials/*.ipynb
       - reference.ipynb
       - section: Source
-        contents: api
+        contents: api/**
