@@ -108,23 +108,31 @@ def beside_datasets(scratch: Path, rounds: int) -> list[bool]:
 def on_dask(scratch: Path) -> list[bool]:
     from distributed import Client, LocalCluster
 
-    folder, seconds = scratch / "some", []
+    folder, cores = scratch / "some", sorted(os.sched_getaffinity(0))
     shutil.copytree(scratch / "large", folder, ignore=shutil.ignore_patterns("part-[1-3]*"))
-    command = ["prepare", "text", "--tokenizer", TOKENIZER, "--scheduler"]
-    for n_workers in (1, 2):
+
+    def seconds(n_workers: int) -> float:
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+        shutil.rmtree(out := scratch / "prepared", ignore_errors=True)
         with LocalCluster(n_workers=n_workers, env={"RAYON_NUM_THREADS": "1"}, **options) as cluster:
             with Client(cluster) as client:
-                client.run(_import_all)
-            out = ["--out", str(scratch / f"prepared{n_workers}")]
-            seconds.append(_seconds(partial(main, [*command, cluster.scheduler_address, str(folder), *out])))
-    is_met = seconds[0] / seconds[1] >= 1.6
-    print(f"A quarter of it: one worker {seconds[0]:.0f} s, two {seconds[1]:.0f} s   target 1.6: {verdict(is_met)}")
-    return [is_met]
+                for worker, core in zip(client.nthreads(), cores, strict=False):
+                    client.run(_settle, core, workers=[worker])
+            command = ["prepare", "text", str(folder), "--tokenizer", TOKENIZER, "--out", str(out)]
+            return _seconds(partial(main, [*command, "--scheduler", cluster.scheduler_address]))
+
+    turns = [(seconds(1), seconds(2)) for _ in range(3)]
+    (one, two), ratios = map(median, zip(*turns, strict=True)), sorted(one / two for one, two in turns)
+    print(f"A quarter of it: one worker {one:.0f} s, two {two:.0f} s", end="; ")
+    print(f"{ratios[1]:.2f} ({ratios[0]:.2f} to {ratios[2]:.2f})   target 1.6: {verdict(ratios[1] >= 1.6)}")
+    return [ratios[1] >= 1.6]
 
 
-def _import_all() -> None:
+def _settle(core: int) -> None:
+    """Does a worker's imports, and keeps all its threads to one core."""
     load_tokenizer(TOKENIZER)
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
 
 
 def after_a_change(scratch: Path, words: np.ndarray) -> list[bool]:
