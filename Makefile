@@ -10,18 +10,25 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 # Only the modules that are used get compiled, on their first import. That must be kept, or every process pays again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu test-oldest export docs bench pins
+.PHONY: demo test test-source test-running test-all test-gpu test-oldest export docs bench pins
 
 # Train on the built-in chorales and write a composition to runs/music.
 demo: $(VENV)/.installed
 	$(BIN)/fastbunch train music
 
 test test-all test-gpu test-oldest: export FASTBUNCH_CACHE := $(CURDIR)/.cache
+test: export PYTHONPATH := $(CURDIR)/tests/startup
 test: $(VENV)/.installed-dev
+	@$(MAKE) --no-print-directory --jobs 2 test-running test-source
+
+# These two run side by side. The notebooks come before pytest, which then finds most kernels compiled.
+test-source:
 	$(BIN)/python tests/check_export.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test-running:
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test nbs/api
 	$(PYTEST) -m "not whole"
 
@@ -49,7 +56,7 @@ export: $(VENV)/.installed-dev
 docs: $(VENV)/.installed-dev
 	@command -v quarto >/dev/null || { echo "Quarto is needed: see docs/contributing.md" >&2; exit 1; }
 	$(BIN)/nbdev-proc-nbs --n-workers 0  # A worker would import torch again for each notebook
-	$(BIN)/nbdev-docs
+	$(BIN)/nbdev-docs --n-workers 0
 	$(BIN)/python tests/check_site.py
 
 bench: $(VENV)/.installed-bench

@@ -1,4 +1,9 @@
+import gc
+import json
 import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -14,15 +19,34 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps a pipeline's tests on one worker, so that its kernels are compiled and its fixtures are made once."""
+    for item in items:
+        group = getattr(item, "callspec", None) and item.callspec.params.get("case") or item.path.parent.name
+        group = "new processes" if "new_process" in item.fixturenames else group
+        if group not in ("tests", "core") and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection need look at it
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
+def cache(caches, monkeypatch):
     """An empty cache folder for each test."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(dir=caches))
     monkeypatch.setenv("FASTBUNCH_CACHE", str(folder))
     return folder
 
@@ -31,6 +55,28 @@ def cache(tmp_path_factory, monkeypatch):
 def close_figures():
     yield
     plt.close("all")
+
+
+@pytest.fixture(scope="session")
+def warm_server():
+    command = [sys.executable, Path(__file__).with_name("warm.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        yield server
+        server.kill()  # Forked workers may hold its input open
+
+
+@pytest.fixture
+def new_process(warm_server, tmp_path):
+    """Runs a script in `tmp_path`, in a process that has never imported fastbunch. Returns what it printed."""
+
+    def run(script):
+        (tmp_path / "script.py").write_text(script, encoding="utf-8")
+        print(json.dumps([str(tmp_path / "script.py"), dict(os.environ)]), file=warm_server.stdin, flush=True)
+        status, printed = warm_server.stdout.readline(), (tmp_path / "script.py.out").read_text(encoding="utf-8")
+        assert status == "0\n", printed
+        return printed
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,9 @@ import torch
 from fastbunch.cli import PIPELINES
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *(f"fastbunch.{name}.commands" for name in PIPELINES),
-        "transformers.models.bert.modeling_bert",
-        "transformers.models.roberta.modeling_roberta",
-    ]
-)
+_PATHS = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ["PYTHONPATH"] = os.pathsep.join(_PATHS)  # The server does not look in `sys.path` for what it preloads
+CONTEXT.set_forkserver_preload([*(f"fastbunch.{name}.commands" for name in PIPELINES), "warm"])
 
 
 def free_port():

@@ -9,7 +9,7 @@ import pytest
 
 from check_export import differences
 from fastbunch.cli import PIPELINES
-from helpers import ROOT, python
+from helpers import ROOT
 
 PACKAGE = ROOT / "lib" / "fastbunch"
 FLOORS = ["core.io", "core.data", "core.train", "layers", "language"]
@@ -42,7 +42,7 @@ def test_nothing_imports_upwards_or_sideways(package):
     assert ours and not {name for name in ours if not name.startswith(allowed)}
 
 
-def test_importing_patches_nothing_in_fastai():
+def test_importing_patches_nothing_in_fastai(new_process):
     script = f"""
 import fastai.callback.all, fastai.data.all as data, fastai.learner, fastai.text.data, importlib
 owners = [fastai.learner.Learner, data.DataLoader, data.TfmdDL, data.DataLoaders, data.Datasets, data.DataBlock]
@@ -55,7 +55,7 @@ for name in {PIPELINES!r}:
     importlib.import_module(f"fastbunch.{{name}}.commands")
 print(state() == before)
 """
-    assert python("-c", script).strip() == "True"
+    assert new_process(script).strip() == "True"
 
 
 def test_the_export_check_sees_edits_and_leftovers(tmp_path):

@@ -3,6 +3,8 @@
 A pipeline joins the suite with a `Case` subclass called `CASE` in `tests/<pipeline>/case.py`.
 """
 
+from functools import partial
+
 from fastai.data.block import DataBlock
 from fastai.data.transforms import EndSplitter
 
@@ -69,7 +71,8 @@ class Case:
         """Whatever the block works out from the data, as plain values; None if it works out nothing."""
 
     def datablock(self, *other_blocks, **options):
-        options = {"get_items": type(self).read, "splitter": EndSplitter(0.25), **options}
+        read = partial(type(self).read, n_workers=0)  # Forking is slow here; the tests of reading use workers
+        options = {"get_items": read, "splitter": EndSplitter(0.25), **options}
         return DataBlock(blocks=(self.block_type(**self.block_options), *other_blocks), **options)
 
     def loaders(self, source, *, declared=None, **options):

@@ -15,8 +15,6 @@ from fastai.interpret import Interpretation
 from fastai.learner import Learner, load_learner
 from fastai.torch_core import set_seed
 
-from helpers import ROOT, python
-
 
 def drawn_axes():
     return [ax for ax in plt.gcf().axes if ax.has_data()]
@@ -117,7 +115,7 @@ def test_interpretation_draws_or_says_why_not(learn):
             interpretation.plot_top_losses(2)
 
 
-def test_an_export_works_in_a_new_process_without_data_or_cache(case, source, learn, cache, tmp_path):
+def test_an_export_works_in_a_new_process_without_data_or_cache(case, source, learn, cache, tmp_path, new_process):
     learn.fit(1)
     learn.export("model.pkl")
     with zipfile.ZipFile("model.pkl") as archive:
@@ -133,7 +131,7 @@ def test_an_export_works_in_a_new_process_without_data_or_cache(case, source, le
 
     script = f"""
 import pickle, sys, torch
-sys.path.insert(0, {str(ROOT / "tests")!r})
+assert "fastbunch" not in sys.modules
 torch.set_num_threads(1)
 from fastai.learner import load_learner
 learn = load_learner("model.pkl")
@@ -141,7 +139,7 @@ from {case.name}.case import CASE
 with learn.no_bar():
     print(repr((CASE().use(learn), learn.predict(pickle.load(open("item.pkl", "rb")))[1].tolist())))
 """
-    assert python("-c", script).strip().splitlines()[-1] == expected
+    assert new_process(script).strip().splitlines()[-1] == expected
 
 
 def test_an_export_does_not_grow_with_the_data(case, tmp_path):

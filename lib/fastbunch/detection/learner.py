@@ -35,6 +35,7 @@ class DetectionLearner(Reviewing):
     "A `Learner` that finds objects."
 
     pipeline = "detection"
+    opt_func: Any
 
     def fit(self, n_epoch: int, lr: Any = None, wd: Any = None, cbs: Any = None, *args: Any, **options: Any) -> None:
         try:
