@@ -40,10 +40,11 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
 	$(BIN)/pytest -m cuda
 
-# The tests with the oldest version of each dependency that settings.ini allows.
+# The tests with the oldest version of each dependency that settings.ini allows. Unless told, uv takes a newer torch.
 test-oldest: $(VENV)/.installed-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
-	$(BIN)/uv pip install --python build/oldest --resolution lowest-direct --editable ".[dev]"
+	$(BIN)/uv pip install --python build/oldest --resolution lowest-direct --editable ".[dev]" \
+		torch==$$(sed -n 's/^ *torch>=//p' settings.ini)
 	OMP_NUM_THREADS=1 build/oldest/bin/pytest --numprocesses logical --maxprocesses 4 -m "not whole"
 
 # Format and clean the notebooks, then write lib/ from them.
