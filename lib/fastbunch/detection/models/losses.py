@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, binary_cross_entropy_with_logits, max_pool2d, pad
 
-from ..augment.layout import kind_of
+from ..augment.layout import kind_of, plain
 from .parts import Parts
 
 # %% ../../../../nbs/api/detection/models/04_losses.ipynb #87a92b68
@@ -86,7 +86,7 @@ class CenterLoss(DetectionLoss):
         if out.ndim != 4:
             raise ValueError(f"The default loss needs (batch, rows, columns, 4 + classes), not {tuple(out.shape)}")
         heat, owners = self._nearest(boxes.float(), labels, *out.shape[1:3])
-        out = out.as_subclass(Tensor).float().flatten(1, 2).transpose(1, 2).contiguous()
+        out = plain(out).float().flatten(1, 2).transpose(1, 2).contiguous()
         guesses, logits = out[:, :4], out[:, 4:]
 
         classes = torch.arange(logits.shape[1], device=out.device)[:, None]
@@ -176,7 +176,7 @@ class QualityLoss(_MergingLoss):
         return 2 * scoring.sum((1, 2)) + 4 * (shares * placing).sum(1)
 
     def forward(self, out: Tensor, boxes: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
-        boxes, (guesses, logits, parts) = boxes.float(), self._split(out.as_subclass(Tensor))
+        boxes, (guesses, logits, parts) = boxes.float(), self._split(plain(out))
         heat, owners = self._nearest(boxes, labels, *out.shape[1:3])  # Both (batch, cells)
         guesses, logits = (each.flatten(1, 2).transpose(1, 2).contiguous() for each in (guesses, logits))
         ious = generalized_iou(guesses, boxes.transpose(1, 2).gather(2, owners[:, None].expand(-1, 4, -1)))

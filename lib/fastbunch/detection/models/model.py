@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
-from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ...core.io.options import check_count
+from ..augment.layout import plain
 from .backbones import Backbone
 from .parts import Parts, PartsHead, conv_block
 
@@ -67,7 +67,7 @@ class GridNet(nn.Module):
         return out[..., :2], 4 * out[..., 2:4].clamp(max=6).exp()
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.as_subclass(Tensor) if isinstance(images, TensorBase) else images
+        images = plain(images)
         self.check_size(*images.shape[2:])
         images = _laid_out(images if images.is_floating_point() else images / 255)
         features = self._features(images)

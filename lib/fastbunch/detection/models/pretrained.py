@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from torch import Tensor, nn
 
 from ...core.train.orders import Order
+from ..augment.layout import plain
 from .backbones import IMAGENET, drop_capturing_hooks, processor_of
 from .losses import DetectionLoss
 from ...layers.hub import load_pretrained, loading
@@ -147,7 +148,7 @@ class TransformersDetector(nn.Module):
     def forward(self, images: Tensor, boxes: Tensor | None = None, labels: Tensor | None = None) -> Any:
         "The predictions; with targets, also the network's own training loss."
         self.check_size(images.shape[2], images.shape[3], self.training)
-        images = images.as_subclass(Tensor)
+        images = plain(images)
         images = (((images if images.is_floating_point() else images / 255) - self.mean) / self.std).contiguous()
         targets = None if boxes is None or labels is None else _targets(boxes, labels)
         out = self.network(pixel_values=images, labels=targets)
