@@ -107,8 +107,13 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         "The text of each of `ids`. A character of several tokens goes to the last of them."
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return [decoder.decode(self.spelling(each) if each < self.size else b" ?") for each in ids]
+        decoder, texts = codecs.getincrementaldecoder("utf-8")("replace"), [""]
+        for each in ids:
+            spelling = self.spelling(each) if each < self.size else b" ?"
+            if spelling and not 0x80 <= spelling[0] < 0xC0:  # A new character, so an unfinished one stays broken
+                texts[-1] += decoder.decode(b"", final=True)
+            texts.append(decoder.decode(spelling))
+        return texts[1:]
 
     @cached_property
     def word_marks(self) -> np.ndarray:
