@@ -23,3 +23,10 @@ function CodeBlock(block)
     return { start, block, pandoc.RawBlock("html", "</details>") }
   end
 end
+
+-- The reference is the output of one cell, and pandoc lists no heading within a cell in the table of contents.
+function Div(div)
+  if page == "reference.ipynb" and div.classes:includes("cell") then
+    return div.content
+  end
+end
