@@ -30,7 +30,8 @@ def folder(tmp_path):
 
 
 def start_reader(folder, wait):
-    script = "import sys; from core.words import read_words; print(list(read_words(sys.argv[1], n_workers=1)))"
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job ignores it
+    script += "import sys; from core.words import read_words; print(list(read_words(sys.argv[1], n_workers=1)))"
     environment = {**os.environ, "WORDS_WAIT": str(wait)}
     return subprocess.Popen(
         [sys.executable, "-c", script, folder], cwd=ROOT / "tests", env=environment, stdout=subprocess.PIPE, text=True
