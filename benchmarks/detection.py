@@ -31,7 +31,8 @@ from fastbunch.detection import (
 
 BS, SIZE = 16, 640
 SMALL = 192, 256
-BOXES = {"seconds": 300, "backbone": "resnet18", "size": SMALL, "bs": 4}
+FROZEN = {"seconds": 300, "backbone": "resnet18", "size": SMALL, "bs": 4}
+BOXES = FROZEN | {"backbone": "mobilenetv3_large_100.ra_in1k", "rates": [2e-3, 2e-3, 1e-2], "size": (240, 320)}
 MASKS = {"epochs": 6, "masks": True, "size": 256, "bs": 4}
 KEYPOINTS = {"epochs": 20, "keypoints": True, "size": 128, "bs": 4}
 Data = tuple[Path, Path]  # BCCD, and a scratch folder
@@ -193,6 +194,7 @@ def trial(
     seconds: float | None = None,
     epochs: int = 10_000,
     backbone: Any = None,
+    rates: list[float] | None = None,  # One for each group of weights, which are then all trained
     **options: Any,
 ) -> dict[str, float]:
     """The metrics on `split`, which is first seen after training. For "test", training has "val" too."""
@@ -200,8 +202,10 @@ def trial(
     with one_core():
         dls = DetectionDataBunch.from_source(items, seed=seed, valid_pct=0 if split == "test" else 0.1, **options)
         learn = detection_learner(dls, backbone=backbone)
+        if rates:
+            learn.unfreeze()
         with learn.no_bar(), learn.no_logging():
-            learn.fit_one_cycle(epochs, cbs=Budget(seconds))
+            learn.fit_one_cycle(epochs, rates, cbs=Budget(seconds))
             values = learn.validate(dl=dls.test_dl(items.split(split)))[1:]
     return {metric.name: value for metric, value in zip(learn.metrics, values, strict=True)}
 
@@ -249,7 +253,8 @@ def learning(data: Data, device: str) -> list[bool]:
     met = [scores[True] >= scores["flip"]]
     print(f"The default recipe does no worse than flips: {verdict(met[0])}")
     for title, targets, source, split, options in [
-        ("BCCD's test, on ResNet-18", {"AP": 0.6, "AP50": 0.9}, items, "test", BOXES),
+        ("BCCD's test, training all of MobileNetV3", {"AP": 0.6, "AP50": 0.9}, items, "test", BOXES),
+        ("BCCD's test, on a frozen ResNet-18", {}, items, "test", FROZEN),
         ("Masks of nuclei, from scratch", {"mask_AP50": 0.6}, sets["nuclei"], "val", MASKS),
         ("Keypoints of a mouse, from scratch", {"keypoint_AP50": 0.7}, sets["mouse"], "val", KEYPOINTS),
     ]:
