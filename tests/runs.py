@@ -29,7 +29,7 @@ class Seen(Callback):
 
     def before_batch(self):
         if self.training:
-            self.rows.append(self.dl.rank_rows(*self.dl.position).numbers.tolist())
+            self.rows.append(self.dl.latest_rows().numbers.tolist())
 
 
 def outcome(learn):

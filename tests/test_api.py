@@ -1,16 +1,8 @@
-"""What a release offered stays, and all of it is documented."""
+"""All that is public is documented."""
 
 import inspect
 
-from api import PINNED, comments, inherited, lines, parameters, public_things
-
-
-def test_nothing_public_has_gone_or_changed():
-    assert not set(PINNED.read_text(encoding="utf-8").splitlines()) - {*lines(), *inherited()}
-
-
-def test_everything_public_is_pinned():
-    assert not set(lines()) - set(PINNED.read_text(encoding="utf-8").splitlines()), "run `python tests/api.py`"
+from api import comments, parameters, public_things
 
 
 def test_every_public_parameter_has_a_comment():

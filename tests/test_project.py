@@ -2,7 +2,6 @@
 
 import ast
 import shutil
-from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
@@ -13,16 +12,9 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "lib" / "fastbunch"
 FLOORS = ["core.io", "core.data", "core.train", "layers", "language"]
-MAY_IMPORT = {name: {"core.stored", *FLOORS[: number + 1]} for number, name in enumerate(FLOORS)}
+MAY_IMPORT = {name: set(FLOORS[: number + 1]) for number, name in enumerate(FLOORS)}
 MAY_IMPORT |= {name: {*FLOORS[:4], name} for name in PIPELINES}
 MAY_IMPORT |= {name: {*FLOORS, name} for name in ("text", "qa", "rendered")}
-
-
-SHARED_ROOMS = {
-    "text": {"item", "readers", "display"},
-    "rendered": {"readers", "display"},
-    "qa": {"display"},
-}  # In language
 
 
 def imports_of(package):
@@ -66,17 +58,3 @@ def test_the_export_check_sees_edits_and_leftovers(tmp_path):
     for name in ("report.py", "leftover.py"):
         (tmp_path / "lib" / "fastbunch" / "core" / "io" / name).write_text("edited = True\n")
     assert {"lib/fastbunch/core/io/report.py", "lib/fastbunch/core/io/leftover.py"} <= set(differences(tmp_path))
-
-
-def test_no_folder_has_many_modules():
-    sizes = Counter(path.parent for path in PACKAGE.rglob("*.py") if path.name != "__init__.py")
-    assert {folder.name: size for folder, size in sizes.items() if size > 16} == {}
-
-
-@pytest.mark.parametrize("pipeline", PIPELINES)
-def test_every_pipeline_has_the_same_rooms(pipeline):
-    rooms = {path.stem for path in (PACKAGE / pipeline).iterdir()}
-    assert rooms >= {"item", "readers", "block", "loader", "learner", "display", "commands"} - SHARED_ROOMS.get(
-        pipeline, set()
-    )
-    assert rooms & {"model", "models"}

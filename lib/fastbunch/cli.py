@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
@@ -22,12 +23,11 @@ from types import ModuleType, NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from .core.data.cache import cache_entries, prune_cache
-from .core.data.shards import using_executor
+from .core.io.context import ReadContext
 from .core.io.files import cache_folder
-from .core.io.limits import Limits, in_force
-from .core.io.paths import absolute
-from .core.io.remote import storage_in_force, using_storage
+from .core.io.limits import COMMON_LIMITS, Limits
 from .core.io.report import DataError, DataWarning, Report, announce, naming
+from .core.io.sources import as_source
 
 # %% ../../nbs/api/01_cli.ipynb #68935413
 PIPELINES = ("music", "strokes", "text", "qa", "rendered", "detection")
@@ -37,12 +37,7 @@ def _commands(pipeline: str) -> ModuleType:
     return import_module(f"fastbunch.{pipeline}.commands")
 
 
-class _Useless(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        warnings.warn(f"{option_string} does nothing for this pipeline", stacklevel=2)
-
-
-def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any], useless: Sequence[str] = ()) -> list[str]:
+def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) -> list[str]:
     "Add a flag for each keyword-only argument of `function`, and return the arguments' names."
     from fastcore.docments import docments
 
@@ -59,8 +54,6 @@ def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any], us
             how = {"type": next((option for option in get_args(kind) if option is not NoneType), kind)}
         default = "" if each.default is None or each.default is False else f" (default: {each.default})"
         text = f"{comments[each.name] or ''}{default}".replace("%", "%%")
-        if each.name in useless:
-            how["action"], text = _Useless, argparse.SUPPRESS
         parser.add_argument(f"--{each.name.replace('_', '-')}", default=each.default, help=text, **how)
     return [each.name for each in parameters]
 
@@ -71,19 +64,18 @@ def flags_of(parser: argparse.ArgumentParser, command: str, pipeline: str) -> di
 
     commands = _commands(pipeline)
     functions: dict[str, dict[str, Any]] = {
-        "train": {"read": commands.read, "own": commands.train, "run": Run, "limits": Limits},
-        "check": {"read": commands.read, "limits": Limits},
-        "prepare": {"read": commands.read, "own": getattr(commands, "prepare", None), "limits": Limits},
-        "evaluate": {"read": commands.read, "limits": Limits},
+        "train": {"read": commands.read, "own": commands.train, "run": Run},
+        "check": {"read": commands.read},
+        "prepare": {"read": commands.read, "own": getattr(commands, "prepare", None)},
+        "evaluate": {"read": commands.read},
         "predict": {"own": commands.predict},
     }
-    met = {"max_file_bytes", "max_unpacked_bytes", "max_nesting", *getattr(commands, "OWN_LIMITS", ())}
-    useless = {"limits": [name for name in vars(Limits()) if name not in met]}
-    return {
-        part: _add_flags(parser, function, useless.get(part, ()))
-        for part, function in functions[command].items()
-        if function
-    }
+    names = {part: _add_flags(parser, function) for part, function in functions[command].items() if function}
+    limits = () if command == "predict" else (*COMMON_LIMITS, *getattr(commands, "OWN_LIMITS", ()))
+    for limit in limits:
+        text = f"the most {limit.about} (default: {limit.default})"
+        parser.add_argument(f"--{limit.name.replace('_', '-')}", type=int, help=text)
+    return names | {"limits": [limit.name for limit in limits]}
 
 # %% ../../nbs/api/01_cli.ipynb #4098cc2b
 def _share(text: str) -> tuple[int, int]:
@@ -184,33 +176,36 @@ def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, option
     _print_results(commands.train(read_both, run, **options["own"]))
 
 
-def _prepare(commands: ModuleType, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+def _prepare(
+    commands: ModuleType, arguments: argparse.Namespace, options: dict[str, Any], context: ReadContext
+) -> None:
     from fastbunch.core.train.preparing import Preparation, find_work, prepare
 
-    limits, report, out = Limits(**options["limits"]), Report(), absolute(arguments.out)
-    reading = {**options["read"], "errors": "warn"}
-    key = [metadata.version("fastbunch"), arguments.pipeline, reading, options["own"], vars(limits)]
-    read, derive = partial(commands.read, limits=limits, **reading), partial(commands.prepare, **options["own"])
+    report, target = Report(), as_source(arguments.out, context=context)
+    reading, sources = (
+        {**options["read"], "errors": "warn"},
+        [as_source(each, context=context) for each in arguments.source],
+    )
+    key = [metadata.version("fastbunch"), arguments.pipeline, reading, options["own"], context.limits.changed]
+    read, derive = partial(commands.read, **reading), partial(commands.prepare, **options["own"])
+    job = Preparation(target.name, target.context, read, derive, key, getattr(commands, "side_files", None))
     with ExitStack() as stack:
         if arguments.scheduler:
             try:
                 from distributed import Client
             except ImportError as error:
                 raise ValueError('--scheduler needs Dask: pip install "fastbunch[dask]"') from error
-            stack.enter_context(using_executor(stack.enter_context(Client(arguments.scheduler))))
-        with in_force(limits):
-            if hasattr(commands, "find_work"):
-                found = commands.find_work(arguments.source, limits, report, **reading)
-            else:
-                found = find_work(arguments.source, commands.WANTED, report)
-        n_missing, n_items = prepare(
-            Preparation(out, read, derive, key, storage_in_force()), found, report, arguments.shard
-        )
+            job = replace(job, context=job.context.updated(executor=stack.enter_context(Client(arguments.scheduler))))
+        if hasattr(commands, "find_work"):
+            found = commands.find_work(sources, context, report, **reading)
+        else:
+            found = find_work(sources, commands.WANTED, report)
+        n_missing, n_items = prepare(job, found, report, arguments.shard)
     if n_missing:
         print(f"This job is done; {n_missing:,} shards of the others are still missing")
         return
     announce(report, options["read"].get("errors", "warn"))
-    print(f"Prepared {n_items:,} items in {out}")
+    print(f"Prepared {n_items:,} items in {job.out}")
 
 # %% ../../nbs/api/01_cli.ipynb #017d0bfc
 def _evaluate(items: Any, learn: Any, arguments: argparse.Namespace) -> None:
@@ -270,19 +265,21 @@ def _run(argv: list[str]) -> None:
     if hasattr(commands, "reading_for"):
         options["read"] |= commands.reading_for(options.get("own", {}), learn)
 
-    def read(sources: list[str] = arguments.source) -> Any:
-        return commands.read(sources, Limits(**options["limits"]), **options["read"])
+    limits = Limits(**{name: value for name, value in options["limits"].items() if value is not None})
+    context = ReadContext(limits=limits, storage_options=arguments.storage_options)
 
-    with using_storage(arguments.storage_options):
-        if command == "check":
-            warnings.simplefilter("ignore", DataWarning)  # The whole report is printed
-            _check(read(), commands, arguments)
-        elif command == "train":
-            _train(read, commands, pipeline, options)
-        elif command == "prepare":
-            _prepare(commands, arguments, options)
-        else:
-            _evaluate(read(), learn, arguments)
+    def read(sources: list[str] = arguments.source) -> Any:
+        return commands.read([as_source(each, context=context) for each in sources], context, **options["read"])
+
+    if command == "check":
+        warnings.simplefilter("ignore", DataWarning)  # The whole report is printed
+        _check(read(), commands, arguments)
+    elif command == "train":
+        _train(read, commands, pipeline, options)
+    elif command == "prepare":
+        _prepare(commands, arguments, options, context)
+    else:
+        _evaluate(read(), learn, arguments)
 
 
 def _print_results(results: Sequence[Path | str]) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 
 from fastai.data.block import DataBlock
 from fastai.data.transforms import EndSplitter
+from fastai.learner import Learner
 
 
 class Case:
@@ -17,7 +18,7 @@ class Case:
     has_commands = True
     has_accents = True  # Whether a text file of `formats` has one
     files_are_items = True  # False if annotations name the files, so that they cannot be renamed
-    takes_labels = False  # Whether the block can be the input of a CategoryBlock
+    can_be_a_target = True  # False if it refuses that role, and says why
     train_flags = []  # For a quick `fastbunch train`
     drawn_by_rank = {}  # Block options that turn off any augmentation which each rank draws for itself
     rank_tolerance = 1e-3  # How far two ranks' figures may be from one process's, after training
@@ -45,6 +46,11 @@ class Case:
     def learner(self, dls, **options):
         """The pipeline's learner with a tiny model."""
         raise NotImplementedError
+
+    def stock_learner(self, dls):
+        """fastai's own learner, with the pipeline's model and loss."""
+        own = self.learner(dls)
+        return Learner(dls, own.model, loss_func=own.loss_func, lr=own.lr)
 
     @staticmethod
     def change(item):

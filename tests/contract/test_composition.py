@@ -29,7 +29,7 @@ def test_a_transform_added_later_takes_effect(case, source, dls):
 
 def test_the_slow_path_gives_the_fast_paths_batches(case, source, dls):
     slow = case.loaders(source, declared={"item_tfms": lambda item: item})
-    assert not slow.valid.is_fast and same_batches(slow.valid, dls.valid)
+    assert not slow.valid.is_fast and same_batches(slow.valid, dls.valid) and same_batches(slow.train, dls.train)
 
 
 def test_a_training_transform_leaves_validation_alone(case, source, dls):
@@ -73,8 +73,6 @@ def test_hooks_that_would_be_skipped_are_refused(case, source):
 @pytest.mark.parametrize("block", [CategoryBlock, RegressionBlock])
 @pytest.mark.parametrize("slow", [False, True])
 def test_labels_stay_with_their_rows(case, source, block, slow):
-    if not case.takes_labels:
-        pytest.skip("this block always makes its own targets")
     number_of = {item.source: number for number, item in enumerate(case.read(source))}
     declared = {"get_y": lambda item: number_of[item.source], "item_tfms": (lambda x: x) if slow else None}
     target = block(vocab=list(number_of.values())) if block is CategoryBlock else block()
@@ -92,8 +90,6 @@ def test_labels_stay_with_their_rows(case, source, block, slow):
 
 @pytest.mark.parametrize("from_frame", [False, True])
 def test_stock_getters_splitters_and_learner_classify(case, tmp_path, from_frame):
-    if not case.takes_labels:
-        pytest.skip("this block always makes its own targets")
     for side, name, n_items in [("train", "x", 5), ("train", "y", 4), ("valid", "x", 2), ("valid", "y", 1)]:
         (tmp_path / side / name).mkdir(parents=True)
         case.write(tmp_path / side / name, n_items)

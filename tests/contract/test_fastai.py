@@ -16,6 +16,13 @@ from fastai.learner import Learner, load_learner
 from fastai.torch_core import set_seed
 
 
+@pytest.fixture(params=["own", "stock"])
+def any_learner(request, case, dls):
+    learn = case.learner(dls) if request.param == "own" else case.stock_learner(dls)
+    with learn.no_bar(), learn.no_logging():
+        yield learn
+
+
 def drawn_axes():
     return [ax for ax in plt.gcf().axes if ax.has_data()]
 
@@ -43,7 +50,13 @@ def test_show_batch(dls, unique):
     assert len(drawn_axes()) >= 3
 
 
-def test_show_results(learn):
+def test_show_batch_takes_a_grid(dls):
+    dls.show_batch(nrows=2, ncols=2)
+    assert [ax.get_subplotspec().get_geometry()[:2] for ax in drawn_axes()] == [(2, 2)] * 4
+
+
+def test_show_results(any_learner):
+    learn = any_learner
     learn.show_results(max_n=2)
     assert len(drawn_axes()) >= 2
 
@@ -75,20 +88,23 @@ def test_a_stock_learner_and_a_plain_loop_work(learn):
     assert learn.loss_func(learn.model(*batch[:n_inp]), *batch[n_inp:]).requires_grad
 
 
-def test_get_preds_takes_every_option(learn):
+def test_get_preds_takes_every_option(any_learner):
+    learn = any_learner
     inputs, predictions, targets, decoded, losses = learn.get_preds(with_input=True, with_decoded=True, with_loss=True)
     first = [each[0] if isinstance(each, tuple) else each for each in (inputs, predictions, targets, decoded, losses)]
     assert all(isinstance(each, torch.Tensor) and len(each) == len(losses) for each in first)
 
 
-def test_test_dl_keeps_item_order(case, learn):
+def test_test_dl_keeps_item_order(case, any_learner):
+    learn = any_learner
     items = learn.dls.train_ds.items[[5, 0, 9, 2, 7]]
     for given in (items, list(items)):
         _, targets = learn.get_preds(dl=learn.dls.test_dl(given, bs=2))
         assert torch.allclose(case.scored_targets(targets), case.expected_targets(learn.dls, items))
 
 
-def test_predict(learn):
+def test_predict(any_learner):
+    learn = any_learner
     item = learn.dls.valid_ds.items[1]
     decoded, _, probabilities = learn.predict(item)
     assert decoded is not None and torch.equal(probabilities, learn.predict(item)[2])
@@ -105,12 +121,17 @@ def test_a_new_learner_repeats_the_run(case, dls):
     assert losses[0] == losses[1]
 
 
-def test_interpretation_draws_or_says_why_not(learn):
+def test_interpretation_draws_or_says_why_not(any_learner):
+    learn = any_learner
     interpretation = Interpretation.from_learner(learn)
     if learn.dls.valid.rows_are_items:
         interpretation.plot_top_losses(2)
         assert len(drawn_axes()) >= 2
+        _, indices, items = interpretation.top_losses(2, items=True)
+        assert [item.source for item in items] == [learn.dls.valid_ds.items[i].source for i in indices.tolist()]
     else:
+        with pytest.raises(TypeError, match="needs a row for each item"):
+            interpretation.top_losses(2, items=True)
         with pytest.raises(TypeError, match="needs a row for each item"):
             interpretation.plot_top_losses(2)
 
@@ -140,6 +161,12 @@ with learn.no_bar():
     print(repr((CASE().use(learn), learn.predict(pickle.load(open("item.pkl", "rb")))[1].tolist())))
 """
     assert new_process(script).strip().splitlines()[-1] == expected
+
+
+def test_a_stock_learner_exports(case, dls):
+    learn, item = case.stock_learner(dls), dls.valid_ds.items[0]
+    learn.export("stock.pkl")
+    assert torch.equal(load_learner("stock.pkl").predict(item)[2], learn.predict(item)[2])
 
 
 def test_an_export_does_not_grow_with_the_data(case, tmp_path):

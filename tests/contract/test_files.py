@@ -1,6 +1,7 @@
 """Every format, as people really save it, damaged at random, and past the limits."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -49,20 +50,23 @@ def test_a_file_reads_the_same_however_it_was_saved(case, samples, tmp_path, how
         assert content(case, saved) == content(case, clean), clean.name
 
 
-def test_another_encoding_is_named_in_the_report_or_by_the_user(case, samples, tmp_path):
-    n_guessed = 0
+def test_another_encoding_is_never_guessed(case, samples, tmp_path):
+    n_named = 0
     for clean in samples:
         saved = shutil.copytree(clean, tmp_path / "saved" / clean.name)
         for path in text_files(saved):
             path.write_bytes(path.read_text(encoding="utf-8").encode("cp1252"))
         assert content(case, saved, encoding="cp1252") == content(case, clean), clean.name
-        with quietly():
-            report = case.read(saved, n_workers=0).report
-        guesses = [entry for entry in report.repaired if "`encoding=`" in entry.reason]
-        checksum, n_skipped, n_repaired = content(case, clean)
-        assert content(case, saved) == (checksum, n_skipped, n_repaired + len(guesses)), clean.name
-        n_guessed += len(guesses)
-    assert n_guessed or not case.has_accents
+        try:
+            with quietly():
+                items = case.read(saved, n_workers=0)
+            told, is_whole = str(items.report), items.checksum() == content(case, clean)[0]
+        except DataError as error:
+            told, is_whole = str(error), False
+        is_named = bool(re.search(r"line \d+: the byte 0x\w\w .*`encoding=`", told))
+        assert is_whole or is_named, clean.name
+        n_named += is_named or "damaged UTF-8 character" in told
+    assert n_named or not case.has_accents
 
 
 def test_upper_case_extensions_and_litter(case, samples, tmp_path):

@@ -10,6 +10,8 @@ import pytest
 from fastbunch import dataset_splitter, mix
 from fastbunch.cli import main
 from fastbunch.core.data.loading.databunch import validation_loader
+from fastbunch.core.data.loading.passes import Pass
+from fastbunch.core.data.mixing import mixture_of
 from helpers import same_batches
 
 
@@ -82,10 +84,9 @@ def test_a_mixture_is_drawn_in_its_shares_and_is_a_pure_plan(case, mixed):
     declared = {"get_items": None, "splitter": alternating}
     train, totals = case.loaders(mixed, declared=declared).train, np.zeros(2)
     for epoch in range(60):
-        train.set_epoch(epoch)
-        drawn = train._items()
-        values, starts, _ = drawn.column("component")
-        totals += np.bincount(values[starts], train.item_sizes(drawn), 2)
+        planned = train.batcher.plan(Pass(epoch=epoch, training=True, shuffle=True, global_bs=4))
+        components = mixture_of(train.items).components[planned.drawn]
+        totals += np.bincount(components, train.item_sizes(planned.packs[0]), 2)
     assert totals / totals.sum() == pytest.approx([0.25, 0.75], abs=0.01)
 
     train.set_epoch(3)

@@ -2,13 +2,11 @@
 
 import numpy as np
 import torch
-from fastai.data.block import DataBlock, TransformBlock
+from fastai.data.block import DataBlock
 from fastai.data.transforms import EndSplitter
-from fasttransform import Transform
 from torch import nn
 
-from fastbunch import BunchLearner, ItemList
-from fastbunch.core.data.loading.loader import PlannedDL
+from fastbunch import Block, BunchLearner, Collator, ItemList
 
 
 class PointList(ItemList):
@@ -16,26 +14,26 @@ class PointList(ItemList):
         return record["xy"]
 
 
-class ToPoint(Transform):
-    pass
-
-
 def pack_points(points):
     return PointList.from_records({"xy": np.array(point, np.float32)} for point in points)
 
 
-class PointLoader(PlannedDL):
-    list_type, encoder_type, pack = PointList, ToPoint, staticmethod(pack_points)
+class PointCollator(Collator):
+    list_type, pack = PointList, staticmethod(pack_points)
 
     def build(self, epoch, rows):
-        points = np.stack(list(epoch.items[epoch.plan.order[rows.slots]]))
+        points = np.stack(list(epoch.pack[rows.slots]))
         return points[:, :1].copy(), points[:, 1:].copy()
+
+
+class PointBlock(Block):
+    collator_type = PointCollator
 
 
 def line_learner(*, n=40, slope=2, width=8, noisy=True, learner_type=BunchLearner, learner_options=None, **options):
     """It has 5 steps an epoch, at a global batch of 6."""
     points = pack_points([x, slope * x] for x in np.random.default_rng(0).normal(size=n))
-    dblock = DataBlock(blocks=TransformBlock(ToPoint(), dl_type=PointLoader), splitter=EndSplitter(0.25))
+    dblock = DataBlock(blocks=PointBlock, splitter=EndSplitter(0.25))
     dls = dblock.dataloaders(points, **{"bs": 6, "device": "cpu", **options})
     torch.manual_seed(0)
     noise = [nn.BatchNorm1d(width), nn.Dropout(0.3)] if noisy else []

@@ -4,8 +4,7 @@ from torch import nn
 
 from contract.case import Case
 from dna.tutorial import Strand, StrandBlock, StrandDataBunch, StrandList, read_dna
-from fastbunch import BunchLearner
-from fastbunch.core.train.metrics import TokenLoss
+from fastbunch import BunchLearner, TokenLoss
 from helpers import one_to_a_folder
 
 
@@ -13,8 +12,7 @@ class DnaCase(Case):
     name = "dna"
     read, list_type = staticmethod(read_dna), StrandList
     block_type, bunch_type = StrandBlock, StrandDataBunch
-    takes_labels, has_commands = True, False
-    has_accents = False
+    has_commands = has_accents = False
 
     def write(self, folder, n_items):
         for seed in range(n_items):

@@ -12,31 +12,31 @@ from typing import Any
 import numpy as np
 
 from ..core.data.finding import Wanted
-from ..core.io.limits import Limits
+from ..core.io.context import ReadContext
 from ..core.io.report import Errors
-from ..core.io.sources import Source, as_source
+from ..core.io.sources import Source
 from ..core.train.commands import spread
-from .formats import KINDRED, SUFFIXES, Unit
+from .formats import SUFFIXES, UNREAD_SUFFIXES, Unit
 from .readers import TextItemList, demo_items, read_text
 
 # %% ../../../nbs/api/language/10_commands.ipynb #5ba5771f
-WANTED = Wanted(SUFFIXES, KINDRED)
+WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES)
 
 
 def read(
-    sources: Sequence[str | Source],
-    limits: Limits,
+    sources: Sequence[Source],
+    context: ReadContext,
     *,
-    unit: Unit = "paragraph",  # what a document is in a plain text file
+    unit: Unit | None = None,  # what a document is in a plain text file; as suits the file if left out
     column: str | None = None,  # the column or field with the documents, if it is not "text"
-    encoding: str | None = None,  # of the text files; detected for each if left out
+    metadata: str | None = None,  # a table with a row for each file, if it does not lie with them
+    encoding: str | None = None,  # of the text files; UTF-8 if left out
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
 ) -> TextItemList:
     "The documents in `sources`, or Python's language reference."
     if not sources:
         return demo_items()
-    files = [as_source(source) for source in sources]
-    return read_text(files, unit=unit, column=column, encoding=encoding, errors=errors, limits=limits)
+    return read_text(sources, unit=unit, column=column, encoding=encoding, errors=errors, metadata=metadata)
 
 
 def describe(items: TextItemList) -> dict[str, Any]:

@@ -25,14 +25,15 @@ from ..core.data.reading import read_items
 from ..core.data.similar import pairs_by_features
 from ..core.data.store import Column, Record, Store
 from ..core.io.archives import ARCHIVES, COMPRESSED
+from ..core.io.context import ReadContext, StorageOptions
 from ..core.io.decoding import decode_text
-from ..core.io.limits import Limits, check_limit
+from ..core.io.limits import FILE_BYTES, Limits
 from ..core.io.options import check_choice
 from ..core.io.paths import stamp_of
-from ..core.io.remote import StorageOptions, is_url
+from ..core.io.remote import is_url, is_web, without_secrets
 from ..core.io.report import DataError, Errors, Report, cause
 from ..core.io.sources import Source, as_source
-from .formats import KINDRED, SUFFIXES, Unit, Value, find_documents, map_rows, split_text
+from .formats import SUFFIXES, UNREAD_SUFFIXES, Unit, Value, find_documents, map_rows, split_text
 from .item import TextItem
 from .pieces import pieces_of
 
@@ -72,10 +73,6 @@ def _pairs(hashes: np.ndarray) -> np.ndarray:
 def _features(items: "TextItemList") -> Iterator[np.ndarray]:
     return (word_pairs(item.text) if item.ids is None else _pairs(item.ids.astype(np.uint32)) for item in items)
 
-
-def _as_columns(work: Callable[[Any], Iterable[Column]], items: "TextItemList") -> Iterator[dict[str, Column]]:
-    return ({"values": column} for column in work(items))
-
 # %% ../../../nbs/api/language/04_readers.ipynb #0288113d
 class TextItemList(ItemList[TextItem]):
     "Documents or rows of ids, packed. Indexing gives a `TextItem`."
@@ -88,16 +85,6 @@ class TextItemList(ItemList[TextItem]):
     def texts(self) -> Iterator[str]:
         "The text of each item, which is empty for a row of ids."
         return (self._store.field("text", row) for row in self._rows)
-
-    def derived(
-        self,
-        key: str,  # Names the work and all its options
-        work: Callable[["TextItemList"], Iterable[Column]],  # Yields an array for each item of a list, in chunks
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        "As `column`, for something that is worked out from the text once and cached."
-        if not len(self):
-            return self.column("ids")
-        return self.derive("text-derived", key, partial(_as_columns, work)).column("values")
 
     def similar_pairs(self) -> np.ndarray:
         return pairs_by_features(self, "word pairs 1", _features)
@@ -119,7 +106,7 @@ class _MappedRows(Store):
 
     def check(self) -> None:
         _, path, stamp = self.arguments
-        if stamp_of(path) != stamp:
+        if stamp_of(path, ReadContext()) != stamp:
             raise DataError(f"{path}: changed since it was opened; read the source again")
 
     def __reduce__(self) -> tuple[Callable[..., Store], tuple[Any, ...]]:
@@ -136,7 +123,7 @@ def _mappable(source: object) -> str | None:
     return None
 
 # %% ../../../nbs/api/language/04_readers.ipynb #70050ba7
-_PARSER_VERSION = 2  # Raise this whenever the same file would give other records, so that caches are rebuilt
+_PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
 
 def whole_characters(text: str) -> str:
@@ -145,7 +132,7 @@ def whole_characters(text: str) -> str:
     return text if is_whole else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _as_item(value: Any) -> TextItem:
+def _as_item(value: Any, name: str, context: ReadContext) -> TextItem:
     if isinstance(value, str):
         item = TextItem(str(value))
     elif isinstance(value, TextItem):
@@ -153,23 +140,25 @@ def _as_item(value: Any) -> TextItem:
     elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         item = TextItem(ids=value)
     elif isinstance(value, bytes):
-        item = TextItem(decode_text(value))
+        item = TextItem(decode_text(value, name, context))
     elif value is None or str(value) in ("nan", "<NA>"):
         raise DataError("no text")
     else:
         raise DataError(f"a value of type {type(value).__name__}, not text")
     if not len(item) or item.text.isspace():
         raise DataError("no text")
-    check_limit("max_file_bytes", len(item.text), "a document has {} characters")
+    if "\0" in item.text:
+        raise DataError("holds a NUL character; if the file is UTF-16 without its mark, say so with `encoding=`")
+    context.limits.check(FILE_BYTES, len(item.text), "a document has {} characters")
     return item
 
 
-def _parse(unit: Unit, column: str | None, keep_ids: bool, source: Source, report: Report) -> Iterator[Record]:
+def _parse(unit: Unit | None, column: str | None, keep_ids: bool, source: Source, report: Report) -> Iterator[Record]:
     is_empty = True
     for number, value, split in find_documents(source, unit, column, report):
         name, is_empty = source.name if number is None else f"{source.name}#{number}", False
         try:
-            item = _as_item(value)
+            item = _as_item(value, name, source.context)
         except ValueError as error:
             report.skip(name, cause(error) if isinstance(error, DataError) else "not a row of token ids")
             continue
@@ -187,8 +176,9 @@ _ENDINGS = (*(suffix + packed for suffix in SUFFIXES for packed in ("", *COMPRES
 def _are_paths(strings: list[str]) -> bool:
     def is_path(text: str) -> bool:
         exists = bool(text.strip(". /")) and os.path.exists(os.path.expanduser(text))
-        is_bucket = is_url(text) and " " not in text and not text.startswith("http")
-        return len(text) < 1024 and "\n" not in text and (exists or text.lower().endswith(_ENDINGS) or is_bucket)
+        is_bucket = is_url(text) and " " not in text and not is_web(text)
+        name = without_secrets(text) if is_web(text) and " " not in text else text
+        return len(name) < 1024 and "\n" not in text and (exists or name.lower().endswith(_ENDINGS) or is_bucket)
 
     sample = strings[:: max(1, len(strings) // 100)]
     return 2 * sum(map(is_path, sample)) >= len(sample)
@@ -215,30 +205,32 @@ def _unambiguous(source: Any) -> object:
 def read_text(
     source: object,  # Files, folders, archives, URLs, strings, a DataFrame, a Hugging Face data set, or rows of ids
     *,
-    unit: Unit = "paragraph",  # What a document is in a plain text file; or "line", or "file"
+    unit: Unit | None = None,  # A document in a plain text file: "paragraph", "line" or "file"; as suits if left out
     column: str | None = None,  # The column or field with the documents; "text", or the only one, if left out
+    metadata: object = None,  # A table with a row for each file; one that lies with the files is found if left out
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
-    encoding: str | None = None,  # Of the text files; detected for each if left out
+    encoding: str | None = None,  # Of the text files; UTF-8, or what a byte-order mark says, if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> TextItemList:
     "Read plain text, JSON, CSV, TSV, Parquet, Arrow and `.npy` token arrays. Files are parsed once and cached."
-    check_choice("unit", unit, get_args(Unit))
+    check_choice("unit", unit, (None, *get_args(Unit)))
     if isinstance(source, TextItemList):
         return source
     source = _unambiguous(source)
     path = _mappable(source)
-    stamp = stamp_of(path) if path else ""
+    stamp = stamp_of(path, ReadContext()) if path else ""
     items = read_items(
         TextItemList,
         source,
         partial(_parse, unit, column, path is None),
         suffixes=SUFFIXES,
         key=[_PARSER_VERSION, unit, column, path],
-        kindred=KINDRED,
+        unread_suffixes=UNREAD_SUFFIXES,
+        metadata=metadata,
         recurse=recurse,
         errors=errors,
         limits=limits,

@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from ..core.data.cache import cached_store
 from ..core.data.store import Columns, pack
+from ..core.io.context import ReadContext
 from ..core.io.options import check_count
 from .pieces import pieces_of
 from ..layers.hub import loading
@@ -112,9 +113,8 @@ def train_tokenizer(
     def chunks() -> Iterator[Columns]:
         yield pack([{"json": _train(iter(texts), vocab_size).to_str()}])
 
-    store = cached_store(
-        "tokenizer", [digest.hexdigest(), int(vocab_size), _WORDS], version("tokenizers"), chunks, dict
-    )
+    key = [digest.hexdigest(), int(vocab_size), _WORDS]
+    store = cached_store("tokenizer", key, version("tokenizers"), chunks, dict, ReadContext())
     return _wrap(Tokenizer.from_str(store.field("json", 0)))
 
 # %% ../../../nbs/api/language/06_tokenizers.ipynb #8bb589e3

@@ -18,7 +18,6 @@ from ..core.data.store import Column, Columns
 from .pieces import pieces_of
 from .readers import TextItemList
 from .tokenizers import FastTokenizer, train_tokenizer
-from .transforms import ToTextItem, as_text_item
 from .vocabulary import Vocabulary, uncut
 
 # %% ../../../nbs/api/language/08_tokens.ipynb #7cd40b75
@@ -83,20 +82,17 @@ def token_column(items: TextItemList, vocabulary: Vocabulary) -> tuple[np.ndarra
 
 # %% ../../../nbs/api/language/08_tokens.ipynb #ec8bf169
 class _Texts:
-    "The texts of a fastai list, as often as they are asked for, without holding them all."
+    "The texts of a list, as often as they are asked for, without holding them all."
 
-    def __init__(self, items: Any) -> None:
+    def __init__(self, items: TextItemList) -> None:
         self.items = items
 
     def __iter__(self) -> Iterator[str]:
-        store, transforms = getattr(self.items, "items", None), getattr(getattr(self.items, "tfms", None), "fs", ())
-        if isinstance(store, TextItemList) and all(type(t) is ToTextItem or t.name == "noop" for t in transforms):
-            return store.texts()
-        return (as_text_item(each).text for each in self.items)
+        return self.items.texts()
 
 
-def fit_tokenizer(items: Any, vocab_size: int) -> FastTokenizer:
-    "A tokenizer for the training `items`, as their type transforms leave them."
-    if len(items) and as_text_item(items[0]).ids is not None:
+def fit_tokenizer(items: TextItemList, vocab_size: int) -> FastTokenizer:
+    "A tokenizer for the training `items`."
+    if len(items) and items[0].ids is not None:
         raise ValueError("Token arrays need the tokenizer that made them: pass tokenizer=")
     return train_tokenizer(_Texts(items), vocab_size=vocab_size)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from fasttransform import Transform
 
+from ..core.data.loading.columns import ToItem
 from ..core.io.report import DataError
 from .item import TextItem
 from .readers import read_text, whole_characters
@@ -34,10 +34,8 @@ def as_text_item(source: Any) -> TextItem:
     raise TypeError(f"A document must be a str, a Path, a TextItem or a row of ids, not a {type(source).__name__}")
 
 
-class ToTextItem(Transform):
+class ToTextItem(ToItem):
     "Reads a string, a `Path` or a row of ids as a `TextItem`."
-
-    input_types = object  # Tells `test_dl` that any input may start here
 
     def encodes(self, source: object) -> TextItem:
         return as_text_item(source)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.collator import Collator
 from ..core.data.plans import ItemPlan, Plan, Rows, bucketed_plan
 from ..core.data.store import offsets_of
 
@@ -38,7 +38,7 @@ class WindowPlan(Plan):
         order: np.ndarray,  # The documents' indices
         windows: tuple[np.ndarray, np.ndarray],  # The slot of each window's first document, and its offset in that
         batches: ItemPlan,  # Lists the numbers of windows
-        tables: Any = None,  # Whatever else the loader worked out while planning, for its `prepare`
+        tables: Any = None,  # Whatever else the collator worked out while planning, for its `prepare`
     ) -> None:
         self.order, (self.slots, self.offsets), self.batches, self.tables = order, windows, batches, tables
 
@@ -50,8 +50,8 @@ class WindowPlan(Plan):
         return Rows(step, self.slots[numbers], self.offsets[numbers], np.ones(len(numbers), bool), numbers)
 
 
-def deal(loader: PlannedDL, n_windows: int, rng: np.random.Generator, sizes: np.ndarray | None = None) -> ItemPlan:
-    "The batches of `loader`'s windows. Given their `sizes`, a loader that shuffles batches those of similar size."
-    if loader.shuffle and sizes is not None:
-        return bucketed_plan(sizes, loader.global_bs, rng, loader.drop_last)
-    return ItemPlan(loader.item_order(n_windows, rng), loader.global_bs, loader.drop_last)
+def deal(collator: Collator, n_windows: int, rng: np.random.Generator, sizes: np.ndarray | None = None) -> ItemPlan:
+    "The batches of `collator`'s windows. Given their `sizes`, a loader that shuffles batches those of similar size."
+    if collator.shuffle and sizes is not None:
+        return bucketed_plan(sizes, collator.global_bs, rng, collator.drop_last)
+    return ItemPlan(collator.item_order(n_windows, rng), collator.global_bs, collator.drop_last)

@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from .store import Columns, Store, open_store, write_store
+from ..io.context import ReadContext
 from ..io.files import atomic_write, cache_folder, digest
 from ..io.paths import stamp_of
 from ..io.report import DataError, MachineError
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #c30f7a78
-def entry_folder(kind: str, key: object) -> Path:
+def entry_folder(kind: str, key: object, context: ReadContext) -> Path:
     "Where the entry for `key`, which is plain data, lies."
-    return cache_folder() / f"{kind}-{digest(key)}"
+    return context.cache_folder / f"{kind}-{digest(key)}"
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -37,7 +38,9 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 def _note(path: Path, about: str) -> None:
     with atomic_write(path.with_name("manifest.json")) as file:
-        file.write(json.dumps({"about": about, "store": path.name, "stamp": stamp_of(str(path))}).encode())
+        file.write(
+            json.dumps({"about": about, "store": path.name, "stamp": stamp_of(str(path), ReadContext())}).encode()
+        )
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #335c6caf
 _ALWAYS_CHECKED = 1 << 25  # Bytes
@@ -48,7 +51,7 @@ def open_cached(path: Path) -> Store | None:
     try:
         is_large = path.stat().st_size > _ALWAYS_CHECKED
         manifest = _manifest(path.parent) if is_large else {}
-        is_known = (manifest.get("store"), manifest.get("stamp")) == (path.name, stamp_of(str(path)))
+        is_known = (manifest.get("store"), manifest.get("stamp")) == (path.name, stamp_of(str(path), ReadContext()))
         store = open_store(path, verify=not is_known)
     except (DataError, FileNotFoundError, NotADirectoryError):
         return None
@@ -104,9 +107,10 @@ def cached_store(
     stamp: str,  # The state of the inputs
     chunks: Callable[[], Iterable[Columns]],  # Does the work; called only when there is no good entry
     meta: Callable[[], dict[str, Any]],  # Called after the last chunk
+    context: ReadContext,
 ) -> Store:
     "A store that is built all at once, from the cache if it is there and sound."
-    path = entry_folder(kind, key) / f"{digest(stamp)}.npz"
+    path = entry_folder(kind, key, context) / f"{digest(stamp)}.npz"
     return current_store(path, lambda: write_store(path, chunks(), meta))
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #fdc276c4

@@ -10,17 +10,19 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from .naming import split_name, splits_of_paths
 from ..io.archives import ARCHIVES, COMPRESSED
-from ..io.columnar import PART_BYTES, parts_of
+from ..io.columnar import PART_BYTES, has_transform, parts_of
+from ..io.context import ReadContext
 from ..io.paths import is_file, matches, status_of, suffix_of, walk
 from ..io.remote import Status
 from ..io.report import Report, cause
 from ..io.sources import Source, as_source
 
-# %% ../../../../nbs/api/core/data/07_finding.ipynb #916f82b6
+# %% ../../../../nbs/api/core/data/07_finding.ipynb #1ef87375
 def _flatten(source: object) -> Iterator[object]:
     is_series = hasattr(source, "iloc") and not hasattr(source, "columns")
     if isinstance(source, Mapping) and source and all(hasattr(part, "column_names") for part in source.values()):
@@ -32,9 +34,19 @@ def _flatten(source: object) -> Iterator[object]:
             yield from _flatten(part)
 
 
-def given_sources(source: object) -> list[Source]:
-    "Each path and each object in `source`."
-    return [as_source(thing, number) for number, thing in enumerate(_flatten(source))]
+def given_sources(source: object, **options: Any) -> tuple[list[Source], ReadContext]:
+    "Each path and each object in `source`, and the context of the whole read. `options` are its fields."
+    things = list(_flatten(source))
+    inherited = next((thing.context for thing in things if isinstance(thing, Source)), None) or ReadContext()
+    plain = inherited.updated(**options)
+    given = [as_source(thing, number, plain) for number, thing in enumerate(things)]
+    # Two links may differ only in their queries, so each source keeps its own.
+    given = [
+        replace(each, context=replace(plain, links=each.context.links) if each.context.links else plain)
+        for each in given
+    ]
+    links = {name: link for each in given for name, link in each.context.links.items()}
+    return given, replace(plain, links=links) if links else plain
 
 # %% ../../../../nbs/api/core/data/07_finding.ipynb #d28baa4b
 _METADATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]+.*\.arrow|fastbunch\.json")
@@ -48,7 +60,7 @@ class Wanted(NamedTuple):
     "Which files of a folder a reader takes."
 
     suffixes: Collection[str]
-    kindred: Collection[str] = ()  # Suffixes that it cannot read, but that data of its kind may have
+    unread_suffixes: Collection[str] = ()  # Those that it cannot read, but that data of its kind may have
     recurse: bool = True
     whole_archives: bool = False  # Find an archive itself, for someone else to open
 
@@ -61,7 +73,7 @@ def _note_passed_over(names: list[str], wanted: Wanted, report: Report) -> None:
     by_suffix: dict[str, list[str]] = {}
     for name in names:
         suffix = ".tar" if name.lower().endswith(ARCHIVES[1:]) else suffix_of(name)
-        if (suffix in wanted.kindred or suffix in _CONTAINERS) and not _is_documentation(name):
+        if (suffix in wanted.unread_suffixes or suffix in _CONTAINERS) and not _is_documentation(name):
             by_suffix.setdefault(suffix, []).append(name)
     for suffix, (first, *others) in by_suffix.items():
         advice = (
@@ -72,23 +84,23 @@ def _note_passed_over(names: list[str], wanted: Wanted, report: Report) -> None:
         )
 
 
-def _in_folder(folder: str, wanted: Wanted, report: Report, *, open_archives: bool) -> _Files:
-    files = dict(walk(folder, report, recurse=wanted.recurse))
+def _in_folder(folder: str, context: ReadContext, wanted: Wanted, report: Report, *, open_archives: bool) -> _Files:
+    files = dict(walk(folder, context, report, recurse=wanted.recurse))
     if any(name.endswith((".arrow", ".parquet", "dataset_infos.json")) for name in files):
         files = {name: status for name, status in files.items() if not _METADATA.fullmatch(os.path.basename(name))}
     endings = tuple(suffix + packed for suffix in wanted.suffixes for packed in ("", *COMPRESSED))
     found = {name: status for name, status in files.items() if name.lower().endswith(endings)}
     archives = [name for name in files if name.lower().endswith(ARCHIVES) and name not in found and open_archives]
     if documentation := list(filter(_is_documentation, found)):
-        is_repository = archives or is_file(os.path.join(folder, ".gitattributes"))
+        is_repository = archives or is_file(os.path.join(folder, ".gitattributes"), context)
         if is_repository or any(suffix_of(name) in _TABLES for name in found):
             found = {name: status for name, status in found.items() if name not in documentation}
     opened = set() if found else set(archives)
     for archive in sorted(opened):
         if wanted.whole_archives:
-            found[archive] = files[archive] or status_of(archive, enter=False)
+            found[archive] = files[archive] or status_of(archive, context, enter=False)
         else:
-            found |= _in_folder(archive, wanted._replace(recurse=True), report, open_archives=False)
+            found |= _in_folder(archive, context, wanted._replace(recurse=True), report, open_archives=False)
     _note_passed_over([name for name in files if name not in found and name not in opened], wanted, report)
     return found
 
@@ -101,9 +113,9 @@ class Found(NamedTuple):
     stamp: str | None = None  # None for data that cannot be told from other data without reading it
 
 
-def _status(name: str, enter: bool = True) -> Status:
+def _status(name: str, context: ReadContext, enter: bool = True) -> Status:
     try:
-        return status_of(name, enter=enter)
+        return status_of(name, context, enter=enter)
     except Exception as error:
         return Status(0, cause(error))  # Its parser will meet the same error, and report it
 
@@ -113,26 +125,30 @@ def _files(given: list[Source], wanted: Wanted, report: Report) -> Iterator[tupl
         if source.data is not None:
             yield source, None
             continue
-        for name in matches(source.name) or [source.name]:
-            if not (status := _status(name, not (wanted.whole_archives and name.lower().endswith(ARCHIVES)))).is_folder:
-                yield source._replace(name=name), status
+        context = source.context
+        for name in matches(source.name, context) or [source.name]:
+            is_archive = name.lower().endswith(ARCHIVES)
+            status = _status(name, context, enter=not (wanted.whole_archives and is_archive))
+            if not status.is_folder:
+                yield replace(source, name=name), status
                 continue
             n_skipped = len(report.skipped)
-            found = _in_folder(name, wanted, report, open_archives=not name.lower().endswith(ARCHIVES))
-            yield from ((Source(path, split=source.split), known or _status(path)) for path, known in found.items())
+            found = _in_folder(name, context, wanted, report, open_archives=not is_archive)
+            for path, known in found.items():
+                yield Source(path, split=source.split, context=context), known or _status(path, context)
             if not found and (len(report.skipped) == n_skipped or report.skipped[-1].source != name):
                 report.skip(name, f"the folder holds no {', '.join(wanted.suffixes)} file")
 
 # %% ../../../../nbs/api/core/data/07_finding.ipynb #e64c71de
-def _root(names: list[str]) -> str:
+def _root(names: list[str], context: ReadContext) -> str:
     "What `names` have in common, up to a whole folder and before any glob."
     start = os.path.commonprefix([f"{name}/" for name in names])
-    start = start if len(names) > 1 or not matches(names[0]) else re.split(r"[*?[]", start)[0]
+    start = start if len(names) > 1 or not matches(names[0], context) else re.split(r"[*?[]", start)[0]
     return start[: max(start.rfind("/"), start.rfind(os.sep)) + 1]
 
 
 def _with_stamp(source: Source, status: Status | None) -> list[Found]:
-    if status is None and not hasattr(source.data, "_fingerprint"):
+    if status is None and (not hasattr(source.data, "_fingerprint") or has_transform(source.data)):
         return [Found(source)]
     size, stamp = status[:2] if status else (source.data.data.nbytes, source.data._fingerprint)
     parts = [source]
@@ -145,11 +161,14 @@ def _with_stamp(source: Source, status: Status | None) -> list[Found]:
 def find_sources(given: list[Source], wanted: Wanted, report: Report) -> list[Found]:
     "Every file and object in `given`, each with its split. A file that is named twice is found once."
     unique = {
-        (source.name, source.part) if source.data is None else number: (source, status)
+        (source.name, source.part, source.context.links.get(source.name)) if source.data is None else number: (
+            source,
+            status,
+        )
         for number, (source, status) in enumerate(_files(given, wanted, report))
     }
     names = list(dict.fromkeys(source.name for source in given if source.data is None))
-    n_shared = len(_root(names)) if names else 0
+    n_shared = len(_root(names, given[0].context)) if names else 0
     below = [
         source.name[n_shared:] if source.data is None and not source.is_found else "" for source, _ in unique.values()
     ]
@@ -157,5 +176,5 @@ def find_sources(given: list[Source], wanted: Wanted, report: Report) -> list[Fo
     return [
         found
         for (source, status), split in zip(unique.values(), splits, strict=True)
-        for found in _with_stamp(source._replace(split=split) if split and not source.split else source, status)
+        for found in _with_stamp(replace(source, split=split) if split and not source.split else source, status)
     ]

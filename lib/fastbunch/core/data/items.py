@@ -7,27 +7,38 @@ __all__ = ['ItemType', 'Item', 'content_keys', 'ItemList']
 
 # %% ../../../../nbs/api/core/data/06_items.ipynb #49478d85
 import hashlib
+import json
 import operator
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from .derived import derived_store
+from .derived import PatchedStore, derived_store
 from .naming import split_name
-from .store import Columns, Record, Store, open_store, pack, take, write_store
+from .store import Columns, Record, Store, join, open_store, pack, take, write_store
+from ..io.context import ReadContext
 from ..io.files import FilePath
 from ..io.options import check_choice
 from ..io.report import DataError, Report
 
-# %% ../../../../nbs/api/core/data/06_items.ipynb #20133dc3
+# %% ../../../../nbs/api/core/data/06_items.ipynb #3fbb1ad4
 class Item:
     "Something that a reader found."
 
     source: str = ""  # The file, followed by `#part` if the file holds several items
+    meta: Mapping[str, Any] = MappingProxyType({})  # Its row in a table of metadata
+
+    def __getitem__(self, column: Any) -> Any:
+        if column not in self.meta:
+            known = ", ".join(map(repr, self.meta)) or "no columns; give the reader a table as `metadata=`"
+            raise KeyError(f"{self} has no column {column!r}. Its metadata has {known}")
+        return self.meta[column]
 
     def __fspath__(self) -> str:
         return self.source
@@ -55,10 +66,9 @@ class ItemList(Generic[ItemType]):
     "Items packed into flat arrays. Each pipeline's reader returns its own subclass."
 
     kind: ClassVar[str]  # Saved with the list, so that it opens only as what it is
-    _whereabouts: ClassVar[tuple[str, ...]] = ("source",)  # How the fields start that are no part of the content
-    _later_fields: ClassVar[tuple[str, ...]] = ("split", "component")  # Those that lists of release 0.1 lack
+    _location_fields: ClassVar[tuple[str, ...]] = ("source",)  # How the fields start that are no part of the content
     _format: ClassVar[int] = 1  # That of a saved list
-    told_apart_by: ClassVar[tuple[str, ...]] = ()  # Fields in which items with the same first key may differ
+    distinguishing_fields: ClassVar[tuple[str, ...]] = ()  # Those in which items with the same first key may differ
 
     def __init__(
         self,
@@ -93,12 +103,54 @@ class ItemList(Generic[ItemType]):
         "The item at an integer; for a slice, a mask or a list of integers, a subset that shares this list's data."
         if not isinstance(index, slice):
             if np.ndim(index) == 0:
-                return self.to_item(self._store.record(self._rows[operator.index(index)]))
+                return self._item(self._store.record(self._rows[operator.index(index)]))
             index = np.asarray(index) if len(index) else slice(0)
         return type(self)(self._store, self._rows[index])
 
     def __iter__(self) -> Iterator[ItemType]:
-        return (self[index] for index in range(len(self)))
+        return map(self._item, self._store.records(self._rows))
+
+    def _item(self, record: Record) -> ItemType:
+        item = self.to_item(record)
+        if record.get("meta"):
+            vars(item)["meta"] = json.loads(record["meta"])
+        return item
+
+    def patched(
+        self,
+        indices: Sequence[int],  # In rising order
+        others: Self,  # An item for each of them
+    ) -> Self:
+        "This list with `others` at `indices`, in memory. What was derived from the rest is not derived again."
+        is_kept = np.ones(len(self), bool)
+        is_kept[list(indices)] = False
+        if is_kept.all() or not is_kept.any():
+            return others if len(others) else self
+        lists = [self[is_kept], others]
+        meta, all_chunks = self._merged(lists)
+        chunks = [chunk for own in all_chunks for chunk in own]
+        shared = chunks[0].keys() & chunks[-1].keys()
+        columns = join({name: chunk[name] for name in shared} for chunk in chunks)
+        store = PatchedStore(columns, meta, [(each._store, each._rows) for each in lists])
+        return type(self)(store, np.argsort(np.r_[np.flatnonzero(is_kept), indices]))
+
+    @property
+    def context(self) -> ReadContext:
+        "How the list was read, which is also how to open the files that its items name."
+        return self._store.context
+
+    @contextmanager
+    def deriving_on(
+        self,
+        executor: Any,  # A Dask `Client` or a `concurrent.futures.Executor`
+    ) -> Iterator[None]:
+        "Have `derive` work on `executor` for the length of a block."
+        before = self._store.context
+        self._store.context = before.updated(executor=executor)
+        try:
+            yield
+        finally:
+            self._store.context = before
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} items)"
@@ -161,6 +213,10 @@ class ItemList(Generic[ItemType]):
         "Indices of items that are nearly the same, as `(pairs, 2)`. A pipeline that can tell overrides this."
         return np.empty((0, 2), np.int64)
 
+    def default_groups(self) -> Sequence[Hashable] | None:
+        "For each item, what it must share a side of a split with, such as its writer; None or empty for nothing."
+        return None
+
     def _chunks(self) -> Iterator[Columns]:
         "The items' records, which need nothing else of the store but `_meta`."
         return (take(self._store.columns, self._rows[start : start + 256]) for start in range(0, len(self), 256))
@@ -182,7 +238,7 @@ class ItemList(Generic[ItemType]):
 
     def _checked_chunks(self) -> Iterator[Columns]:
         "What `checksum` covers."
-        left_out = (*self._whereabouts, "split")
+        left_out = (*self._location_fields, "split", "meta", "signature")
         content = {name: column for name, column in self._store.columns.items() if not name.startswith(left_out)}
         return (take(content, self._rows[start : start + 4096]) for start in range(0, len(self), 4096))
 
@@ -193,12 +249,6 @@ class ItemList(Generic[ItemType]):
             for _, (values, offsets) in sorted(chunk.items()):
                 checksum = zlib.crc32(offsets.data, zlib.crc32(values.reshape(-1).view(np.uint8).data, checksum))
         return checksum
-
-    def _first_checksum(self) -> int:
-        "The checksum that checkpoints of release 0.1 hold, which covers the whole store."
-        left_out = self._whereabouts + self._later_fields
-        content = sorted(each for each in self._store.checksums.items() if not each[0].startswith(left_out))
-        return zlib.crc32(self._rows.astype("<i8").data, zlib.crc32(repr(content).encode()))
 
     def save(
         self,

@@ -34,21 +34,30 @@ def _joined(lists: Sequence[ListType], more: dict[str, object]) -> ListType:
     for each in {id(each._store): each for each in lists}.values():
         report.extend(each.report)
 
+    is_signed = all("signature" in each._store.columns for each in lists)
+
     def chunks() -> Iterator[Columns]:
         for number, own in enumerate(all_chunks):
             for chunk in own:
+                chunk = {name: column for name, column in chunk.items() if is_signed or name != "signature"}
                 n = len(chunk["source"].offsets) - 1
                 unnamed = Column(np.empty(0, "S1"), np.zeros(n + 1, np.int64))
-                yield {"split": unnamed, **chunk, "component": Column(np.full(n, number, np.int32), np.arange(n + 1))}
+                yield {
+                    "split": unnamed,
+                    "meta": unnamed,
+                    **chunk,
+                    "component": Column(np.full(n, number, np.int32), np.arange(n + 1)),
+                }
 
     origins = [each._store.origin for each in lists]
     if all(origins):
         rows = [hashlib.blake2b(each._rows.tobytes()).hexdigest() for each in lists]
         key = [[os.path.dirname(origin[0]) for origin in origins if origin], rows]
-        store = cached_store(f"{list_type.kind}-joined", key, digest(origins), chunks, dict)
+        store = cached_store(f"{list_type.kind}-joined", key, digest(origins), chunks, dict, lists[0].context)
     else:
         store = Store(join(chunks()), {})
     store.meta = {**meta, **more, "kind": list_type.kind, "report": report.to_dict()}
+    store.context = lists[0].context
     return list_type(store)
 
 

@@ -16,7 +16,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ..io.arrays import read_npy_header
+from ..io.context import ReadContext
 from ..io.files import FilePath, atomic_write
 from ..io.report import DataError, naming
 
@@ -100,6 +101,7 @@ class Store:
         origin: tuple[str, int] | None = None,  # The path and checksum of the file behind `columns`
     ) -> None:
         self.columns, self.meta, self.origin = columns, meta, origin
+        self.context = ReadContext()  # A reader puts its own here, for the files that the records name
         for values, offsets in columns.values():
             values.flags.writeable = offsets.flags.writeable = False
 
@@ -115,6 +117,19 @@ class Store:
     def record(self, row: int | np.integer) -> Record:
         "Every field of one record."
         return {name: self.field(name, row) for name in self.columns}
+
+    def records(self, rows: np.ndarray) -> Iterator[Record]:
+        "The records numbered `rows`. Slicing a column for many at a time is several times faster than `record`."
+        for start in range(0, len(rows), 256):
+            some, fields = rows[start : start + 256], list[list[Any]]()
+            for values, offsets in self.columns.values():
+                spans = zip(offsets[some].tolist(), offsets[some + 1].tolist(), strict=True)
+                if values.dtype == _TEXT:
+                    text = values.view(np.uint8).data
+                    fields.append([str(text[first:end], "utf-8", "surrogatepass") for first, end in spans])
+                else:
+                    fields.append([values[first:end] for first, end in spans])
+            yield from (dict(zip(self.columns, row, strict=True)) for row in zip(*fields, strict=True))
 
     @property
     def checksum(self) -> int | None:
@@ -132,9 +147,11 @@ class Store:
             for name, (values, offsets) in self.columns.items()
         }
 
-    def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
-        is_there = self.origin is not None and os.path.exists(self.origin[0])
-        return (_reopen, (self.origin, self.meta)) if is_there else (Store, (self.columns, self.meta))
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"context": self.context}
+        if self.origin is not None and os.path.exists(self.origin[0]):
+            return _reopen, (self.origin, self.meta), state
+        return Store, (self.columns, self.meta), state
 
 # %% ../../../../nbs/api/core/data/00_store.ipynb #b80649eb
 FORMAT_VERSION = 2  # The latest that can be read. In format 2, records may share a field, as questions do a passage.

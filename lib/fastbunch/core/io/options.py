@@ -55,12 +55,7 @@ class Options:
         self.check()
 
     def check(self) -> None:
-        "Refuse bad values, and load what needs loading. The block and each loader call it, so do nothing twice."
-
-    def _take(self, options: dict[str, Any]) -> None:
-        "Move each field from `options` to an attribute, then `check`."
-        vars(self).update({each.name: options.pop(each.name, each.default) for each in fields(self)})
-        self.check()
+        "Refuse bad values, and load what needs loading. The block and each collator call it, so do nothing twice."
 
 # %% ../../../../nbs/api/core/io/01_options.ipynb #4e599c37
 def take_options(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -25,14 +25,15 @@ from ..data.loading.loader import PlannedDL
 from ..io.files import FilePath, atomic_write
 from ..io.options import check_count
 from ..io.report import DataError, cause
-from .identity import differences, facts_of, first_release_facts
+from ..io.versions import library_version, migrated
+from .identity import differences, facts_of
 from .learner import BunchLearner
 from .orders import Order, is_lr_search
 from .ranks import from_first, on_any
 from .state import capture, fit_facts, is_finite, plain, random_state, restore, set_random_state
 
 # %% ../../../../nbs/api/core/train/08_checkpoint.ipynb #0bfd8526
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _LATEST, _PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
 
 
@@ -43,7 +44,8 @@ def write_checkpoint(folder: Path, contents: dict[str, Any]) -> None:
         for draft in folder.glob(f".{arrived.name}.*.part"):  # Left by a writer that was killed
             draft.unlink()
         with atomic_write(arrived) as file:
-            torch.save({"format": "fastbunch checkpoint", "version": CHECKPOINT_VERSION, **contents}, file)
+            heading = {"format": "fastbunch checkpoint", "version": CHECKPOINT_VERSION, "library": library_version()}
+            torch.save(heading | contents, file)
         if (folder / _LATEST).exists():
             (folder / _LATEST).replace(folder / _PREVIOUS)
         arrived.replace(folder / _LATEST)
@@ -143,12 +145,13 @@ class CheckpointCallback(Callback):
         if saved["fit"] > fitting.number:
             fitting.first_epoch = self.n_epoch
         elif saved["fit"] == fitting.number:
-            self.learn.before_resume(saved["facts"])
-            self._facts = fit_facts(self.learn) | facts_of(self.settings)
-            if changed := differences(saved["facts"], self._facts | first_release_facts(self.dls, saved["facts"])):
+            if saved["version"] < CHECKPOINT_VERSION:
+                saved = migrated("checkpoint", saved["version"], saved, self.learn)
+                self._facts = fit_facts(self.learn) | facts_of(self.settings)
+            if changed := differences(saved["facts"], self._facts):
                 raise ValueError(f"Cannot resume from {self.folder}: {changed}. Undo that, or use another folder.")
             fitting.first_epoch, self._rows = saved["epoch"], saved["rows"]
-            self.dls.train._seek(saved["loader_epoch"], saved["step"])
+            self.dls.train.seek(saved["loader_epoch"], saved["step"])
             restore(self.learn, saved["state"])
             self._pending = saved["state"] if saved["step"] else None
             for row in self._rows:
@@ -165,7 +168,7 @@ class CheckpointCallback(Callback):
         if self._active and self.training:
             self._loss = self.loss.detach()
             is_due = self.every_steps is not None and self.train_iter % self.every_steps == 0
-            self._save_if(is_due, self.epoch, self.dl.position[1] + 1)
+            self._save_if(is_due, self.epoch, self.dl.position[2] + 1)
         elif self._active and self.learn.fitting.validating and self._stopping:
             raise CancelValidException  # Lets callbacks put back what they swapped for validation
 

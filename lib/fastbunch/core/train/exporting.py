@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..stored import stored_part
+from ..io.versions import EXPORT_VERSION, stored_part
 
 # %% ../../../../nbs/api/core/train/05_exporting.ipynb #561e01a0
 class _Pickler(cloudpickle.Pickler):
@@ -19,7 +19,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(thing, type | FunctionType) and "<" not in thing.__qualname__:
             package, _, module = (thing.__module__ or "").partition(".")
             if package == "fastbunch" and module:
-                return stored_part, (module, thing.__qualname__)
+                return stored_part, (module, thing.__qualname__, EXPORT_VERSION)
         return super().reducer_override(thing)
 
 

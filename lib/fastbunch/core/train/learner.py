@@ -23,13 +23,13 @@ from fastai.learner import Learner
 from fastai.torch_core import to_detach
 from fastcore.foundation import L
 
+from ..data.loading.columns import subset
 from ..data.loading.loader import PlannedDL
 from ..data.mixing import mixture_of
 from ..io.files import FilePath
 from fastbunch.core.train.callbacks import (
     KnownValue,
     LoaderEpochCallback,
-    PadPredsCallback,
     ProgressCallback,
     bring_losses_home,
 )
@@ -64,10 +64,8 @@ def _losses_by_list(learn: Learner, loader: PlannedDL) -> dict[str, float | None
     mixture, losses = mixture_of(loader.dataset.items), {}
     assert mixture is not None
     for number, name in enumerate(mixture.names):
-        rows, counter = np.flatnonzero(mixture.components == number).tolist(), _OwnLoss()
-        lists = [tl._new(tl._get(rows), split_idx=1) for tl in loader.dataset.tls]
-        part = loader.new(type(loader.dataset)(tls=lists, n_inp=loader.dataset.n_inp))
-        part._role = loader._role  # Or it would be a test loader
+        rows, counter = np.flatnonzero(mixture.components == number), _OwnLoss()
+        part = loader.new(subset(loader.dataset, rows, split_idx=1), _is_test=loader.is_test)
         with learn.added_cbs([counter]), learn.no_bar():
             learn._do_epoch_validate(dl=part)
         losses[name] = counter.mean.value
@@ -91,7 +89,7 @@ class BunchLearner(Learner):
         cbs: Any = None,  # Further callbacks
         **options: Any,  # For fastai's `Learner`
     ) -> None:
-        super().__init__(dls, model, cbs=[LoaderEpochCallback(), PadPredsCallback(), *L(cbs)], **options)
+        super().__init__(dls, model, cbs=[LoaderEpochCallback(), *L(cbs)], **options)
         if hasattr(self, "recorder"):  # Past `Callback.__setattr__`, which warns of the name
             self.recorder.__dict__.update(loss=MeanLoss(), smooth_loss=SmoothLoss(self.recorder.smooth_loss.beta))
         if type(getattr(self, "progress", None)) is fastai.callback.progress.ProgressCallback:
@@ -113,7 +111,7 @@ class BunchLearner(Learner):
         fitting, callbacks = Fitting(self.n_fits), L(cbs)
         is_search, loader = is_lr_search(self, callbacks), self.dls.train
         if not self.n_fits and isinstance(loader, PlannedDL):  # A new learner does not go on where another left off
-            loader._seek(*loader._chosen)
+            loader.seek(*loader.chosen_start)
         with fitting.cleanup:
             self._add_list_losses(fitting)
             fitting.cleanup.callback(setattr, self, "fitting", self.fitting)
@@ -125,12 +123,6 @@ class BunchLearner(Learner):
                 fitting.parallel, callbacks = fitting.cleanup.enter_context(sharing)
             super().fit(n_epoch, lr, wd, callbacks, *args, **options)
         self.n_fits += not is_search
-
-    def before_resume(
-        self,
-        facts: Mapping[str, str],  # What the checkpoint says of its run
-    ) -> None:
-        "Called before a checkpoint is compared with this run. A pipeline can go back to an earlier release's defaults."
 
     def _add_list_losses(self, fitting: Fitting) -> None:
         if len(self.dls.loaders) > 1 and (mixture := mixture_of(getattr(self.dls.valid, "items", None))):
@@ -176,18 +168,15 @@ class BunchLearner(Learner):
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         "Detach `b`. The batches of ranks differ in shape, so nothing is gathered."
-        return to_detach(b, cpu, gather=False)
+        return (
+            self.dl.to_detach(b, cpu)
+            if isinstance(getattr(self, "dl", None), PlannedDL)
+            else to_detach(b, cpu, gather=False)
+        )
 
     def to_distributed(self, *_: Any, **__: Any) -> Self:
         "Does nothing, since `fit` finds the other ranks by itself. Scripts that use `distrib_ctx` work unchanged."
         return self
-
-    def get_preds(self, *args: Any, **options: Any) -> Any:
-        "As fastai's `get_preds`."
-        loader, is_interpretation = options.get("dl"), options.get("with_targs") is options.get("with_preds") is False
-        if is_interpretation and isinstance(loader, PlannedDL) and loader not in self.dls.loaders:
-            loader._refuse_item_lookup()
-        return super().get_preds(*args, **options)
 
     def export(self, fname: FilePath = "export.pkl", pickle_module: Any = PICKLING, pickle_protocol: int = 2) -> None:
         "As fastai's `export`. The file does not depend on where in the library a class is defined."

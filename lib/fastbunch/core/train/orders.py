@@ -20,8 +20,7 @@ class Order:
     MIX_BATCH = -4  # Before the callbacks that look at a batch
     RESIZE_BATCH = -2  # After mixing
     KEEP_BATCH = -1  # Once the batch is final
-    OWN_PADDING = -2  # A pipeline pads what `get_preds` gathered before the core does
-    PAD_PREDS = -1  # Before `get_preds` joins its batches
+    JOIN_PREDS = -1  # Before `get_preds` joins its batches
     MERGE_METRICS = 49  # Before the recorder reads them
     AVERAGE_WEIGHTS = 52  # After the recorder, and before whatever saves the best model
     SHARE_FIGURES = 55  # After a weight average, and before whatever tracks the best score

@@ -11,8 +11,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,28 +22,31 @@ from tqdm import tqdm
 from ..data.derived import derived_from
 from ..data.finding import Found, Wanted, find_sources, given_sources
 from ..data.items import ItemList
-from ..data.prepared import MANIFEST, PREPARED_VERSION
-from ..data.shards import executor_in_force, run_all, using_executor
+from ..data.prepared import PREPARED_VERSION
+from ..data.reading import SideFiles, part_ids
+from ..data.shards import run_all
 from ..data.store import open_store, write_store
 from ..io.archives import ARCHIVES
-from ..io.files import atomic_write, digest, passing_cache
-from ..io.paths import is_folder, listing, open_file
-from ..io.remote import StorageOptions, file_system, is_url, patiently, using_storage
+from ..io.context import ReadContext
+from ..io.files import atomic_write, digest
+from ..io.paths import MANIFEST, is_folder, listing, open_file
+from ..io.remote import file_system, is_url, with_retries
 from ..io.report import DataWarning, NothingUsable, Report
 from ..io.sources import Source
+from ..io.versions import library_version
 
 # %% ../../../../nbs/api/core/train/10_preparing.ipynb #a241061d
 _SHARD_BYTES, _FILE_BYTES = 1 << 24, 1 << 16  # The work of a shard, and what any file adds to it
 
 
-def find_work(sources: Sequence[str], wanted: Wanted, report: Report) -> list[Found]:
+def find_work(sources: Sequence[Source], wanted: Wanted, report: Report) -> list[Found]:
     "The files, parts of tables and archives that `sources` stand for."
-    given, own = given_sources(sources), Report()
+    (given, _), own = given_sources(sources), Report()
     found = find_sources(given, wanted._replace(whole_archives=True), own)
     if len(found) == 1 and not is_url(name := found[0].source.name) and name.lower().endswith(ARCHIVES):
         found = find_sources(given, wanted, own := Report())
     report.extend(own)
-    return [each._replace(source=each.source._replace(is_found=True)) for each in found]
+    return [each._replace(source=replace(each.source, is_found=True)) for each in found]
 
 
 def divide(found: list[Found]) -> list[list[Found]]:
@@ -58,19 +60,19 @@ def divide(found: list[Found]) -> list[list[Found]]:
     return [shard for shard in shards if shard]
 
 # %% ../../../../nbs/api/core/train/10_preparing.ipynb #cc8789a7
-def _put(path: Path, target: str) -> None:
+def _put(path: Path, target: str, context: ReadContext) -> None:
     if is_url(target):
-        system, place = file_system(target)
-        patiently(target, lambda: system.put_file(str(path), place))
+        system, place = file_system(target, context)
+        with_retries(target, lambda: system.put_file(str(path), place))
     else:
         with path.open("rb") as file, atomic_write(target) as copy:
             shutil.copyfileobj(file, copy, 1 << 20)
 
 
-def _put_json(content: object, target: str) -> None:
+def _put_json(content: object, target: str, context: ReadContext) -> None:
     with TemporaryDirectory() as folder:
         Path(folder, "json").write_text(json.dumps(content, sort_keys=True), encoding="utf-8")
-        _put(Path(folder, "json"), target)
+        _put(Path(folder, "json"), target, context)
 
 
 @dataclass(frozen=True)
@@ -78,69 +80,78 @@ class Preparation:
     "What to do with each shard. It must pickle."
 
     out: str  # The folder or the URL to write to
-    read: Callable[[list[Source]], ItemList]
+    context: ReadContext  # For writing there
+    read: Callable[[list[Source], ReadContext], ItemList]
     derive: Callable[[Any], object]  # Has the block derive from a list what it will ask for in training
     key: object  # Plain data: the library's version, and each option that changes the result
-    storage: StorageOptions = None
+    side_files: SideFiles | None = None
 
     def name(self, shard: list[Found]) -> str:
         "A hash of all that decides the content of `shard`."
-        return digest([self.key, [[each.source._replace(data=None), each.stamp] for each in shard]])
+        return digest([self.key, part_ids(shard, self.side_files)])
 
     def _write(self, items: ItemList, name: str, folder: Path) -> dict[str, Any]:
         items.save(folder / "items.npz")
         saved = type(items).load(folder / "items.npz")
+        saved._store.context = items.context
         self.derive(saved)
         for kind, store in derived_from(saved._store).items():
             write_store(folder / f"{kind}.npz", [store.columns], dict)
         files = {}
         for path in sorted(folder.glob("*.npz")):
-            _put(path, f"{self.out}/shards/{name}.{path.name}")
+            _put(path, f"{self.out}/shards/{name}.{path.name}", self.context)
             files[path.stem] = {"size": path.stat().st_size, "checksum": open_store(path, verify=False).checksum}
         meta = type(items)._merged([saved])[0]
         return {"kind": items.kind, "count": len(items), "files": files, "meta": meta, "report": items.report.to_dict()}
 
-    def __call__(self, shard: list[Found]) -> None:
-        name, sources = self.name(shard), [each.source for each in shard]
-        # The copy of an archive that other shards need too belongs in the machine's own cache.
-        is_shared = any(f"{suffix}/" in sources[0].name.lower() for suffix in ARCHIVES)
-        with using_storage(self.storage), using_executor(False), nullcontext() if is_shared else passing_cache():
-            with TemporaryDirectory(ignore_cleanup_errors=True) as folder, warnings.catch_warnings():
-                warnings.simplefilter("ignore", DataWarning)  # The reports are announced as one
-                try:
-                    facts = self._write(self.read(sources), name, Path(folder))
-                except NothingUsable as error:
-                    facts = {"count": 0, "report": error.report.to_dict()}
-            _put_json({"id": name, **facts}, f"{self.out}/shards/{name}.json")
+    def __call__(self, name: str, shard: list[Found]) -> None:
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # The reports are announced as one
+            # The copy of an archive that other shards need too belongs in the machine's own cache.
+            is_shared = any(f"{suffix}/" in shard[0].source.name.lower() for suffix in ARCHIVES)
+            own: dict[str, Any] = {"executor": None, "cache": None if is_shared else Path(folder, "cache")}
+            sources = [replace(each.source, context=replace(each.source.context, **own)) for each in shard]
+            try:
+                facts = self._write(self.read(sources, sources[0].context), name, Path(folder))
+            except NothingUsable as error:
+                facts = {"count": 0, "report": error.report.to_dict()}
+        _put_json({"id": name, **facts}, f"{self.out}/shards/{name}.json", self.context)
 
 # %% ../../../../nbs/api/core/train/10_preparing.ipynb #6109feb2
-def _finished(out: str) -> set[str]:
-    names = listing(f"{out}/shards") if is_folder(f"{out}/shards") else ()
+def _finished(out: str, context: ReadContext) -> set[str]:
+    names = listing(f"{out}/shards", context) if is_folder(f"{out}/shards", replace(context)) else ()
     return {name.removesuffix(".json") for name in names if name.endswith(".json")}
 
 
-def _get_json(name: str) -> Any:
-    with open_file(name) as file:
+def _get_json(name: str, context: ReadContext) -> Any:
+    with open_file(name, context) as file:
         return json.load(file)
 
 
 def prepare(job: Preparation, found: list[Found], report: Report, share: tuple[int, int] = (0, 1)) -> tuple[int, int]:
     "Do every `share[1]`-th shard from `share[0]` on. Returns the shards that are then missing, and the items."
     shards = {job.name(shard): shard for shard in divide(found)}
-    done = _finished(job.out)
-    calls = [partial(job, shard) for name, shard in list(shards.items())[share[0] :: share[1]] if name not in done]
-    if executor := executor_in_force():
+    done = _finished(job.out, job.context)
+    calls = [
+        partial(job, name, shard) for name, shard in list(shards.items())[share[0] :: share[1]] if name not in done
+    ]
+    if executor := job.context.executor:
         run_all(executor, calls, "Preparing")
     else:
         for call in tqdm(calls, "Preparing", unit="shard", delay=2, leave=False):
             call()
-    if missing := set(shards) - _finished(job.out):
+    if missing := set(shards) - _finished(job.out, job.context):
         return len(missing), 0
-    facts = [_get_json(f"{job.out}/shards/{name}.json") for name in shards]
+    facts = [_get_json(f"{job.out}/shards/{name}.json", job.context) for name in shards]
     for each in facts:
         report.extend(Report.from_dict(each.pop("report")))
     if not (kinds := [each.pop("kind") for each in facts if each["count"]]):
         raise NothingUsable(report)
-    manifest = {"format": "fastbunch prepared set", "version": PREPARED_VERSION, "kind": kinds[0]}
-    _put_json({**manifest, "report": report.to_dict(), "shards": facts}, f"{job.out}/{MANIFEST}")
+    manifest = {
+        "format": "fastbunch prepared set",
+        "version": PREPARED_VERSION,
+        "library": library_version(),
+        "kind": kinds[0],
+    }
+    _put_json({**manifest, "report": report.to_dict(), "shards": facts}, f"{job.out}/{MANIFEST}", job.context)
     return 0, sum(each["count"] for each in facts)

@@ -82,7 +82,7 @@ class AgreeCallback(Callback):
     order, run_valid = Order.SHARE_LOSS, False
 
     def before_batch(self) -> None:
-        plan, step = self.dl.position
+        _, plan, step = self.dl.position
         if len(plan.rows(step).slots) % self.dl.world_size and any(
             isinstance(cb, GradientAccumulation) for cb in self.cbs
         ):
