@@ -10,8 +10,10 @@ from fastbunch.cli import PIPELINES
 from helpers import quietly
 from release import STORED, case_of, figures, fit
 
+FOLDERS = sorted(path.parent for path in STORED.glob("*/*/items.npz"))
 
-@pytest.fixture(params=sorted(STORED.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     case = case_of(request.param.name)
@@ -19,7 +21,7 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_every_pipeline_has_stored_files():
-    assert {folder.name for folder in STORED.glob("*/*")} == set(PIPELINES)
+    assert {folder.name for folder in FOLDERS} == set(PIPELINES)
 
 
 def test_an_item_list_opens_with_its_report(stored):
