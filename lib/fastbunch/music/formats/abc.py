@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...core.io.limits import Limits
 from ...core.io.report import DataError
 from fastbunch.music.formats.abc_fields import (
     expand_macros,
@@ -24,7 +25,7 @@ from fastbunch.music.formats.abc_fields import (
     whole_number,
 )
 from .abc_voice import Member, Voice
-from .score import Score
+from .score import DEFAULT_LIMITS, Score
 from .sheet import DYNAMICS, QUARTER, Bar, Part, metre_mark, perform, tempo_mark
 from ..notes import Remark
 
@@ -182,8 +183,9 @@ class _Fields(_Voices):
 class _Symbols(_Fields):
     "Reads the symbols between the notes."
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
         super().__init__()
+        self.limits = limits
         self.chord: list[Member] | None = None
         self.in_grace = False
         self.unknown: Counter[str] = Counter()
@@ -231,7 +233,7 @@ class _Tune(_Symbols):
     "Reads the lines of music."
 
     def music(self, line: str) -> None:
-        line = expand_macros(line, self.macros) if self.macros else line
+        line = expand_macros(line, self.macros, self.limits) if self.macros else line
         for found in _SYMBOL.finditer(line.replace("!", " ") if self.bangs_break else line):
             if (kind := found.lastgroup) == "silent" or kind == "break":
                 continue
@@ -279,9 +281,9 @@ def _part(voice: Voice, order: str) -> Part:
     return Part(voice.bars, tracks, [range(starts[0]), *(spans[label][0] for label in order)])
 
 
-def parse_abc(text: str, *, repeats: bool = False) -> Score:
+def parse_abc(text: str, *, repeats: bool = False, limits: Limits = DEFAULT_LIMITS) -> Score:
     "The score of one ABC tune, with a track for each voice."
-    tune, has_ended = _Tune(), False
+    tune, has_ended = _Tune(limits), False
     changes: dict[str, None] = {}
     for lines in _paragraphs(text):
         if has_ended and not _is_music(lines):
@@ -305,6 +307,6 @@ def parse_abc(text: str, *, repeats: bool = False) -> Score:
     if tune.unknown:
         signs = ", ".join(map(repr, list(tune.unknown)[:5]))
         changes[Remark(f"passed over signs that are out of place or not ABC 2.1: {signs}")] = None
-    order = parse_parts(tune.order) if repeats else ""
+    order = parse_parts(tune.order, limits) if repeats else ""
     parts = [_part(tune.voices[name], order) for name in tune.declared if name in tune.voices]
-    return perform(parts, repeats=repeats, changes=tuple(changes))
+    return perform(parts, repeats=repeats, changes=tuple(changes), limits=limits)

@@ -10,8 +10,9 @@ __all__ = ['ACCIDENTALS', 'whole_number', 'scaled', 'parse_unit', 'parse_metre',
 import re
 from typing import NamedTuple
 
-from ...core.io.limits import check_limit
+from ...core.io.limits import Limits
 from ...core.io.report import DataError
+from .score import DEFAULT_LIMITS, PIECE_STEPS
 from .sheet import QUARTER
 
 # %% ../../../../nbs/api/music/formats/05_abc_fields.ipynb #1630ae71
@@ -112,7 +113,7 @@ def parse_settings(text: str) -> dict[str, int | str]:
     return found
 
 # %% ../../../../nbs/api/music/formats/05_abc_fields.ipynb #16b3db2e
-def parse_parts(text: str) -> str:
+def parse_parts(text: str, limits: Limits = DEFAULT_LIMITS) -> str:
     "One letter for each part that is played."
     text = re.sub(r"[.\s]", "", text)
     if not re.fullmatch(r"(?:[A-Z)]\d*|\()+", text):
@@ -123,7 +124,7 @@ def parse_parts(text: str) -> str:
             groups.append("")
         elif sign != ")" or len(groups) > 1:
             letters, times = groups.pop() if sign == ")" else sign, whole_number(count or "1")
-            check_limit("max_piece_steps", sum(map(len, groups)) + len(letters) * times, "its P: line plays {} parts")
+            limits.check(PIECE_STEPS, sum(map(len, groups)) + len(letters) * times, "its P: line plays {} parts")
             groups[-1] += letters * times
     return "".join(groups)
 
@@ -136,7 +137,7 @@ def _neighbour(note: str, steps: int) -> str:
     return _SCALE[letter] + "'" * octave + "," * -octave
 
 
-def expand_macros(line: str, macros: dict[str, str]) -> str:
+def expand_macros(line: str, macros: dict[str, str], limits: Limits = DEFAULT_LIMITS) -> str:
     "`line` with each name in `macros` replaced once, outside quotes, decorations and fields."
     names = sorted(macros, key=len, reverse=True)
     patterns = [re.escape(name).replace("n", "[A-Ga-g][,']*+", 1) for name in names]
@@ -147,7 +148,7 @@ def expand_macros(line: str, macros: dict[str, str]) -> str:
         if not found.lastindex:
             return found[0]
         name = names[found.lastindex - 1]
-        check_limit("max_piece_steps", size := size + len(macros[name]), "its macros make a line of {} characters")
+        limits.check(PIECE_STEPS, size := size + len(macros[name]), "its macros make a line of {} characters")
         if "n" not in name:
             return macros[name]
         note = found[0][name.index("n") : len(found[0]) - len(name) + name.index("n") + 1]

@@ -11,11 +11,20 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ...core.io.limits import check_limit
+from ...core.io.limits import Limits
 from ...core.io.options import check_choice
 from ...core.io.report import DataError
 from .pieces import Piece, Tokens
-from .score import Score, Timing, chosen, select, timing_of, to_notes
+from fastbunch.music.formats.score import (
+    DEFAULT_LIMITS,
+    PIECE_STEPS,
+    Score,
+    Timing,
+    chosen,
+    select,
+    timing_of,
+    to_notes,
+)
 from .writing import piano_score, separate_voices
 from fastbunch.music.notes import (
     STEPS_PER_BEAT,
@@ -34,7 +43,9 @@ from ..vocab import MAX_DURATION, STANDARD_VOCAB, MusicVocab
 Choices = tuple[str, ...] | None  # As `as_choices` gives them
 
 
-def whole_score(piece: Piece, tracks: Choices = None, vocab: MusicVocab = STANDARD_VOCAB) -> Score:
+def whole_score(
+    piece: Piece, tracks: Choices = None, vocab: MusicVocab = STANDARD_VOCAB, limits: Limits = DEFAULT_LIMITS
+) -> Score:
     "`piece` as a score, with only the chosen `tracks` if there is a choice."
     if isinstance(piece, Tokens):
         notes = from_npenc(ids_to_npenc(check_ids(piece.ids, vocab), vocab))
@@ -46,7 +57,7 @@ def whole_score(piece: Piece, tracks: Choices = None, vocab: MusicVocab = STANDA
     if len(piece.notes) and (piece.notes.min() < 0 or max(piece.pitch.max(), piece.velocity.max()) > 127):
         raise DataError("a note's time is negative, or its pitch or velocity is outside MIDI's 0 to 127")
     last = max(int(table[:, 0].max(initial=0)) for table in (piece.notes, piece.tempos, piece.metres))
-    check_limit("max_piece_steps", last * STEPS_PER_BEAT // piece.ticks_per_quarter, "lasts {} sixteenths")
+    limits.check(PIECE_STEPS, last * STEPS_PER_BEAT // piece.ticks_per_quarter, "lasts {} sixteenths")
     return piece if tracks is None else select(piece, tracks)
 
 # %% ../../../../nbs/api/music/formats/11_encoding.ipynb #dc94041b
@@ -128,21 +139,21 @@ class Encoder:
         "Whether any tracks are chosen."
         return bool(self.tracks or self.melody or self.chords)
 
-    def __call__(self, piece: Piece) -> dict[str, Tokens]:
+    def __call__(self, piece: Piece, limits: Limits = DEFAULT_LIMITS) -> dict[str, Tokens]:
         "The tokens of each part that was asked for."
         timing = Timing()
         if self.chooses:
-            piece = whole_score(piece, None, self.vocab)
+            piece = whole_score(piece, None, self.vocab, limits)
         if isinstance(piece, Score):
             timing, piece = timing_of(piece), self._on_grid(piece)
         elif isinstance(piece, Tokens):
             piece = _checked(piece, self.vocab, self.add_eos)
-            check_limit("max_piece_steps", int(np.asarray(piece.positions).max(initial=0)), "lasts {} sixteenths")
+            limits.check(PIECE_STEPS, int(np.asarray(piece.positions).max(initial=0)), "lasts {} sixteenths")
             if self.part == "merged" and not self.clean:
                 return {"merged": piece}
             timing, piece = piece.timing, from_npenc(ids_to_npenc(piece.ids, self.vocab))
         notes = tidy(_merge(piece) if isinstance(piece, dict) else piece)
-        check_limit("max_piece_steps", int(notes.onset[-1]) if len(notes) else 0, "lasts {} sixteenths")
+        limits.check(PIECE_STEPS, int(notes.onset[-1]) if len(notes) else 0, "lasts {} sixteenths")
         parts = {"merged": notes}
         if self.part != "merged":
             parts = {name: tidy(piece[name]) for name in piece} if isinstance(piece, dict) else split_parts(notes)

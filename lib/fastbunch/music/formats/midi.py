@@ -12,6 +12,7 @@ from itertools import groupby
 
 import numpy as np
 
+from ...core.io.context import ReadContext
 from ...core.io.decoding import decode_text
 from ...core.io.report import DataError
 from fastbunch.music.formats.events import (
@@ -194,10 +195,10 @@ def _marks(data: bytes, events: np.ndarray) -> tuple[dict[int, list[tuple[int, .
     return marks, names
 
 
-def _decoded(names: list[bytes]) -> tuple[str, ...]:
-    "All the names are decoded as one text, since each is too short to show its encoding."
-    text = b"\n".join(name.translate(None, bytes(range(32))) for name in names)
-    return tuple((text.decode() if text.isascii() else decode_text(text)).split("\n")[: len(names)])
+def _decoded(names: list[bytes], name: str, context: ReadContext) -> tuple[str, ...]:
+    "The names are decoded as one text, so that unfit bytes make one entry in the report."
+    lines = b"".join(each.translate(None, bytes(range(32))) + b"\n" for each in names)
+    return tuple(decode_text(lines, name, context, lenient=True).split("\n")[: len(names)])
 
 
 def _pedals(controls: np.ndarray) -> np.ndarray:
@@ -213,7 +214,7 @@ def _pedals(controls: np.ndarray) -> np.ndarray:
     return as_table(rows, 3)
 
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #991f4ec4
-def parse_midi(data: bytes, *, details: bool = True) -> Score:
+def parse_midi(data: bytes, *, details: bool = True, name: str = "", context: ReadContext | None = None) -> Score:
     "The score in a MIDI file. Without `details` it has no names, keys, pedals, bends or controls."
     data = _unwrap(data) if data[:4] == b"RIFF" else data
     division, bounds, changes = _outline(data)
@@ -238,7 +239,9 @@ def parse_midi(data: bytes, *, details: bool = True) -> Score:
     score.tempos = np.array(marks[TEMPO], np.int32).reshape(-1, 2)
     score.metres = np.array(marks[METRE], np.int32).reshape(-1, 3)
     if details:
-        score.names = _decoded([names.get(chunk, b"") for chunk in tracks[:, 2].tolist()])
+        score.names = _decoded(
+            [names.get(chunk, b"") for chunk in tracks[:, 2].tolist()], name, context or ReadContext()
+        )
         score.names += ("",) * (len(tracks) - len(score.names))
         score.controls = by_track(events, CONTROL, len(tracks)).take([0, 2, 3, 4], axis=1)
         time, _, low, high, track = by_track(events, BEND, len(tracks)).T

@@ -12,9 +12,11 @@ import zipfile
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
+from ...core.io.context import ReadContext
 from ...core.io.limits import unzip
 from ...core.io.markup import parse_xml
 from ...core.io.report import DataError
+from ...core.io.sources import Source
 from .score import Score
 from fastbunch.music.formats.sheet import (
     DYNAMICS,
@@ -233,19 +235,21 @@ def _align(readers: list[_MeasureReader]) -> tuple[str, ...]:
     return tuple(Remark(f"in its measure {each}, a part rests longer than the others play") for each in overlong[:1])
 
 
-def _root(data: bytes) -> Element:
+def _root(data: bytes, name: str, context: ReadContext) -> Element:
     if data[:2] == b"PK":
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            entry = parse_xml(unzip(archive, "META-INF/container.xml")).find(".//rootfile")
+            container = unzip(archive, "META-INF/container.xml", context.limits)
+            entry = parse_xml(Source(name, container, context=context)).find(".//rootfile")
             if entry is None:
                 raise DataError("the archive names no score")
-            data = unzip(archive, entry.attrib["full-path"])
-    return parse_xml(data)
+            data = unzip(archive, entry.attrib["full-path"], context.limits)
+    return parse_xml(Source(name, data, context=context))
 
 
-def parse_musicxml(data: bytes, *, repeats: bool = False) -> Score:
+def parse_musicxml(data: bytes, *, repeats: bool = False, name: str = "", context: ReadContext | None = None) -> Score:
     "The score in a MusicXML file, plain or compressed, partwise or timewise."
-    root = _root(data)
+    context = context or ReadContext()
+    root = _root(data, name, context)
     measures: dict[tuple[str | None, int], list[Element]] = {}
     if root.tag == "score-partwise":
         measures = {(part.get("id"), n): part.findall("measure") for n, part in enumerate(root.findall("part"))}
@@ -255,9 +259,9 @@ def parse_musicxml(data: bytes, *, repeats: bool = False) -> Score:
     else:
         raise DataError(f"not a MusicXML score: its root is <{root.tag}>")
     about = {each.get("id"): each for each in root.iterfind("part-list/score-part")}
-    readers = [_MeasureReader(about.get(name, Element("score-part"))) for name, _ in measures]
+    readers = [_MeasureReader(about.get(part, Element("score-part"))) for part, _ in measures]
     for reader, elements in zip(readers, measures.values(), strict=True):
         for measure in elements:
             reader.measure(measure)
     changes = _align(readers)
-    return perform([reader.part() for reader in readers], repeats=repeats, changes=changes)
+    return perform([reader.part() for reader in readers], repeats=repeats, changes=changes, limits=context.limits)

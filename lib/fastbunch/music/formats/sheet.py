@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.io.limits import check_limit
-from .score import LAST_TICK, WIDTHS, Score, as_table
+from ...core.io.limits import Limits
+from .score import DEFAULT_LIMITS, LAST_TICK, PIECE_STEPS, WIDTHS, Score, as_table
 from ..notes import STEPS_PER_BEAT, counted
 
 # %% ../../../../nbs/api/music/formats/04_sheet.ipynb #48f92216
@@ -117,14 +117,14 @@ def _share_signs(parts: Sequence[Part]) -> None:
                 bar.signs, bar.times, bar.endings = signs, times, endings
 
 
-def _played_out(part: Part) -> list[int]:
+def _played_out(part: Part, limits: Limits) -> list[int]:
     order, steps = [], 0
     for section in part.sections or [range(len(part.bars))]:
         for index in play_order(part.bars[section.start : section.stop]):
             order.append(section.start + index)
             bar = part.bars[order[-1]]
             steps += max(bar.length * STEPS_PER_BEAT // QUARTER, len(bar.notes) + len(bar.marks), 1)
-            check_limit("max_piece_steps", steps, "with its repeats it has {} sixteenths or notes")
+            limits.check(PIECE_STEPS, steps, "with its repeats it has {} sixteenths or notes")
     return order
 
 
@@ -172,14 +172,16 @@ def _changes_only(marks: list[Any]) -> list[tuple[int, ...]]:
     return rows
 
 # %% ../../../../nbs/api/music/formats/04_sheet.ipynb #f9273a29
-def perform(parts: Sequence[Part], *, repeats: bool = False, changes: tuple[str, ...] = ()) -> Score:
+def perform(
+    parts: Sequence[Part], *, repeats: bool = False, changes: tuple[str, ...] = (), limits: Limits = DEFAULT_LIMITS
+) -> Score:
     "The score that `parts` make together. Without `repeats`, each bar is played once, as written."
     rows: dict[str, list[Any]] = {name: [] for name in ("notes", "tempos", "metres", "key_signatures", "pedals")}
     tracks: list[tuple[int, bool, str]] = []
     if repeats:
         _share_signs(parts)
     for part in parts:
-        _play(part, _played_out(part) if repeats else range(len(part.bars)), len(tracks), rows)
+        _play(part, _played_out(part, limits) if repeats else range(len(part.bars)), len(tracks), rows)
         tracks += part.tracks.values()
     notes = sorted((row for row in rows["notes"] if 0 <= row[2] < 128), key=lambda row: (row[4], row[0]))
     changes += counted(len(rows["notes"]) - len(notes), "dropped {} outside MIDI's range")
@@ -188,7 +190,7 @@ def perform(parts: Sequence[Part], *, repeats: bool = False, changes: tuple[str,
         "pedals": sorted(rows["pedals"], key=lambda row: row[2]),
     }
     end = max([*(row[0] + row[1] for row in notes), *(each[-1][0] for each in rows.values() if each)], default=0)
-    check_limit("max_piece_steps", end * STEPS_PER_BEAT // _TICKS, "lasts {} sixteenths")
+    limits.check(PIECE_STEPS, end * STEPS_PER_BEAT // _TICKS, "lasts {} sixteenths")
     tables = {name: np.array(each, np.int64).reshape(-1, WIDTHS[name]) for name, each in rows.items()}
     times = [table[:, : 2 if name in ("notes", "pedals") else 1] for name, table in tables.items()]
     scale = 21 if end > LAST_TICK or not any(np.count_nonzero(each % 21) for each in times) else 1  # To the usual 480

@@ -16,8 +16,9 @@ from typing import Any
 
 from music21 import clef, converter, dynamics, exceptions21, harmony, instrument, key, meter, note, stream, tempo
 
+from ...core.io.limits import Limits
 from ...core.io.report import DataError
-from .score import Score, Timing
+from .score import DEFAULT_LIMITS, Score, Timing
 from fastbunch.music.formats.sheet import (
     DYNAMICS,
     GRACE,
@@ -75,7 +76,7 @@ def _part(part: stream.Stream, start: float) -> Part:
     return Part([bar], {is_drum: (program, is_drum, name or "") for is_drum in kinds})
 
 # %% ../../../../nbs/api/music/formats/09_streams.ipynb #5007fc1d
-def stream_score(score: stream.Stream, *, repeats: bool = False) -> Score:
+def stream_score(score: stream.Stream, *, repeats: bool = False, limits: Limits = DEFAULT_LIMITS) -> Score:
     "The score of a music21 stream, with a track for each part. The stream is left unchanged."
     parts, changes = [], set()
     staves: list[stream.Stream] = list(score.getElementsByClass(stream.Part))
@@ -92,10 +93,10 @@ def stream_score(score: stream.Stream, *, repeats: bool = False) -> Score:
         parts.append(_part(part, start))
     for each in score:  # A score may keep its marks beside its parts
         parts[0].bars[0].marks += _marks(each, round(score.elementOffset(each) * QUARTER))
-    return perform(parts, changes=tuple(changes))
+    return perform(parts, changes=tuple(changes), limits=limits)
 
 # %% ../../../../nbs/api/music/formats/09_streams.ipynb #8d6ba2f8
-def parse_kern(text: str, *, repeats: bool = False) -> Score:
+def parse_kern(text: str, *, repeats: bool = False, limits: Limits = DEFAULT_LIMITS) -> Score:
     "The score in a Humdrum kern file."
     records = [line.rstrip() for line in text.split("\n") if line.strip() and not line.startswith("!")]
     if not records or "**kern" not in records[0]:
@@ -104,7 +105,7 @@ def parse_kern(text: str, *, repeats: bool = False) -> Score:
         raise DataError("the file is cut off: its spines do not end with *-")
     with warnings.catch_warnings(), redirect_stderr(io.StringIO()) as printed:
         warnings.simplefilter("ignore")  # These are about layout; lost notes are printed
-        score = stream_score(converter.parseData("\n".join(records), format="humdrum"), repeats=repeats)
+        score = stream_score(converter.parseData("\n".join(records), format="humdrum"), repeats=repeats, limits=limits)
     if printed.getvalue().strip():
         token = re.search(r"\(('.{1,40}?')\)", printed.getvalue())
         change = "music21 passed over some of it" + (f", such as {token[1]}" if token else "")
