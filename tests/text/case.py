@@ -1,5 +1,5 @@
 import torch
-from fastai.data.core import Datasets
+from fastai.data.block import DataBlock
 
 from contract.case import Case
 from fastbunch.text import (
@@ -7,12 +7,10 @@ from fastbunch.text import (
     MaskedTextDataBunch,
     TextItem,
     TextItemList,
-    ToTextItem,
     mlm_learner,
     read_text,
 )
 from fastbunch.text.learner import SelectedOnlyCallback
-from fastbunch.text.loader import MaskedTextLoader
 from helpers import npy, one_to_a_folder
 from text.making import document, tiny
 
@@ -53,11 +51,11 @@ class TextCase(Case):
 
     def expected_targets(self, dls, items):
         """Each document's own tokens, where it is masked when it is alone. test_loader pins those places."""
-        options, targets = {"tokenizer": dls.tokenizer, "seed": dls.seed, "masking_prob": 0.3, "block_size": 999}, []
+        block, targets = MaskedTextBlock(tokenizer=dls.tokenizer, masking_prob=0.3, block_size=999), []
         for item in items:
-            alone = MaskedTextLoader(Datasets([item], [[ToTextItem()]], split_idx=1), **options)
+            alone = DataBlock(block, splitter=lambda _: ([0], [1])).dataloaders([TextItem("other"), item], seed=dls.seed, device="cpu")
             ids = torch.tensor(dls.tokenizer.encode(item.text))
-            targets.append(ids[alone.one_batch()[-1][0, : len(ids)] != -100])
+            targets.append(ids[alone.valid.one_batch()[-1][0, : len(ids)] != -100])
         return torch.cat(targets)
 
     def use(self, learn):

@@ -41,7 +41,7 @@ def test_a_packed_document_gets_the_logits_of_its_own_row(bpe, kind, how):
         assert (logits[row, own] - model.network(batch[0][None, row, own]).logits[0]).abs().max() < 1e-5
     assert not torch.allclose(logits, model(*batch[:2]), atol=1e-2)
     selected = torch.tensor([[3, 100]])
-    assert torch.allclose(model(*batch[:-1], selected)[0], logits.flatten(0, 1)[selected[0]], atol=1e-5)
+    assert torch.allclose(model(*batch[:-1], selected=selected)[0], logits.flatten(0, 1)[selected[0]], atol=1e-5)
     learn.loss_func(logits, batch[-1]).backward()
     assert not model.uses_every_parameter or all(p.grad is not None for p in model.parameters() if p.requires_grad)
 

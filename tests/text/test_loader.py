@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.block import DataBlock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -127,17 +127,15 @@ def test_unusable_options_are_explained(tmp_path):
         MaskedTextBlock(tokenizer=str.split)
     with pytest.raises(ValueError, match="block_size must be a whole number of at least 3"):
         loaders(block_size=2)
-    with pytest.raises(ValueError, match="only block"):
-        DataBlock((MaskedTextBlock(), CategoryBlock), get_y=len).dataloaders(documents(8))
 
 
 def test_token_arrays(bpe, tmp_path):
     rows = np.random.default_rng(0).integers(5, len(bpe), (8, 40)).astype(np.uint16)
     rows[0, 20:] = bpe.pad_token_id
     np.save(tmp_path / "rows.npy", rows)
-    with pytest.warns(UserWarning, match="Rows of 40 ids are cut to block_size=32"):
-        dls = loaders(tmp_path / "rows.npy", tokenizer=bpe, valid_pct=0, shuffle=False, num_workers=1)
-    assert rows_of(dls.train) == [rows[0, :20].tolist(), *rows[1:, :32].tolist()]
+    dls = loaders(tmp_path / "rows.npy", tokenizer=bpe, valid_pct=0, shuffle=False, drop_last=False, num_workers=1)
+    continued = [part.tolist() for row in rows[1:] for part in (row[:32], row[32:])]
+    assert rows_of(dls.train) == [rows[0, :20].tolist(), *continued]
     assert loaders(rows, tokenizer=bpe, block_size=64).one_batch()[0].shape == (4, 40)
     with pytest.raises(ValueError, match="pass tokenizer="):
         loaders(rows)

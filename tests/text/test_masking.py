@@ -65,7 +65,7 @@ def test_one_generator_decides_everything(bpe):
     results = []
     for torch_seed, other_seed in [(0, 1), (0, 2), (1, 2)]:
         torch.manual_seed(torch_seed), random.seed(other_seed), np.random.seed(other_seed)
-        results.append(MaskTokens(bpe)(some_ids(bpe, 64, 512)))
+        results.append(MaskTokens(bpe)(some_ids(bpe, 64 * 512)))
     assert torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
 
 
