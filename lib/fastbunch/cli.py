@@ -9,12 +9,13 @@ __all__ = ['PIPELINES', 'flags_of', 'main']
 import argparse
 import inspect
 import json
+import os
 import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module, metadata
@@ -26,8 +27,10 @@ from .core.data.cache import cache_entries, prune_cache
 from .core.io.context import ReadContext
 from .core.io.files import cache_folder
 from .core.io.limits import COMMON_LIMITS, Limits
-from .core.io.report import DataError, DataWarning, Report, announce, naming
+from .core.io.remote import is_url, without_secrets
+from .core.io.report import DataError, DataWarning, Report, announce, naming, printable
 from .core.io.sources import as_source
+from .core.io.versions import migrated
 
 # %% ../../nbs/api/01_cli.ipynb #68935413
 PIPELINES = ("music", "strokes", "text", "qa", "rendered", "detection")
@@ -47,7 +50,7 @@ def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) ->
         kind = each.annotation
         how: dict[str, Any]
         if kind is bool:
-            how = {"action": argparse.BooleanOptionalAction if each.default else "store_true"}
+            how = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:
             how = {"choices": get_args(kind)}
         else:
@@ -60,7 +63,7 @@ def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) ->
 # %% ../../nbs/api/01_cli.ipynb #898a9ef4
 def flags_of(parser: argparse.ArgumentParser, command: str, pipeline: str) -> dict[str, list[str]]:
     "Add the flags of one pipeline's `command`, and return their names by what takes them."
-    from fastbunch.core.train.commands import Run
+    from fastbunch.core.train.run import Run
 
     commands = _commands(pipeline)
     functions: dict[str, dict[str, Any]] = {
@@ -146,7 +149,7 @@ def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> N
         if isinstance(fact, dict):
             parts = [f"{key} {value}" for key, value in fact.items()]
             fact = ", ".join(parts[:30]) + f" and {len(parts) - 30} more" * (len(parts) > 30)
-        print(f"{name}: {fact}")
+        print(printable(f"{name}: {fact}"))
     for name, found in sets.items():
         if found or name == "duplicates":
             print(
@@ -155,13 +158,13 @@ def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> N
             )
         for same in found[:10]:
             sign = " = " if name == "duplicates" else " ~ "
-            print("  " + sign.join(same[:4]) + f"{sign}…" * (len(same) > 4))
+            print(printable("  " + sign.join(same[:4]) + f"{sign}…" * (len(same) > 4)))
     print(items.report)
 
 # %% ../../nbs/api/01_cli.ipynb #36cb7b2b
 def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, options: dict[str, Any]) -> None:
     from fastbunch.core.data.loading.databunch import names_split
-    from fastbunch.core.train.commands import Run
+    from fastbunch.core.train.run import Run
 
     run = Run(pipeline, options["own"], **options["run"])
 
@@ -173,7 +176,33 @@ def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, option
             run.n_unscored = int(is_test.sum())
         return items
 
-    _print_results(commands.train(read_both, run, **options["own"]))
+    try:
+        _print_results(run.finish(commands.train(read_both, run, **options["own"])))
+    except KeyboardInterrupt:
+        if any(run.out.glob("checkpoint*.pt")):
+            print(
+                f"fastbunch: stopped, with a checkpoint in {run.out}. To go on, add --resume to the same command.",
+                file=sys.stderr,
+            )
+        raise
+    finally:
+        run.close()
+
+
+def _defaults_to_resume_with(pipeline: str, out: str | None) -> dict[str, Any]:
+    "Those that the flags had when the run in `out` began, where they have changed since."
+    from fastbunch.core.train.checkpoint import CHECKPOINT_VERSION, first_format_of, load_checkpoint
+    from fastbunch.core.train.results import folder_to_resume
+    from fastbunch.core.train.run import folder_of
+
+    for path in sorted(folder_to_resume(folder_of(pipeline, out)).glob("checkpoint.p*")):
+        with suppress(Exception):  # Resuming will say what is wrong with it
+            checkpoint = load_checkpoint(path)
+            break
+    else:
+        return {}
+    version = first_format_of(checkpoint)
+    return migrated("flags", version, checkpoint, pipeline) if version < CHECKPOINT_VERSION else {}
 
 
 def _prepare(
@@ -186,9 +215,17 @@ def _prepare(
         {**options["read"], "errors": "warn"},
         [as_source(each, context=context) for each in arguments.source],
     )
+    if hasattr(commands, "find_work"):
+        found = commands.find_work(sources, context, report, **reading)
+    else:
+        found = find_work(sources, commands.WANTED, report, reading.get("metadata"))
+    if hasattr(commands, "reading_for_shards"):
+        reading |= commands.reading_for_shards(found, reading)
     key = [metadata.version("fastbunch"), arguments.pipeline, reading, options["own"], context.limits.changed]
     read, derive = partial(commands.read, **reading), partial(commands.prepare, **options["own"])
-    job = Preparation(target.name, target.context, read, derive, key, getattr(commands, "side_files", None))
+    local = [os.path.dirname(re.split(r"[*?[]", each.name)[0]) for each in sources if not is_url(each.name)]
+    root = os.path.join(os.path.commonpath(local), "") if local else ""
+    job = Preparation(target.name, target.context, read, derive, key, getattr(commands, "side_files", None), root)
     with ExitStack() as stack:
         if arguments.scheduler:
             try:
@@ -196,10 +233,6 @@ def _prepare(
             except ImportError as error:
                 raise ValueError('--scheduler needs Dask: pip install "fastbunch[dask]"') from error
             job = replace(job, context=job.context.updated(executor=stack.enter_context(Client(arguments.scheduler))))
-        if hasattr(commands, "find_work"):
-            found = commands.find_work(sources, context, report, **reading)
-        else:
-            found = find_work(sources, commands.WANTED, report)
         n_missing, n_items = prepare(job, found, report, arguments.shard)
     if n_missing:
         print(f"This job is done; {n_missing:,} shards of the others are still missing")
@@ -229,7 +262,8 @@ def _cache(prune: int | None) -> None:
     entries = cache_entries()
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-        print(f"{entry.size / 1e6:>10,.1f} MB  {used}  {entry.path.name}  {entry.about}".rstrip())
+        about = printable(without_secrets(entry.about))
+        print(f"{entry.size / 1e6:>10,.1f} MB  {used}  {entry.path.name}  {about}".rstrip())
     print(f"{len(entries)} entries of {sum(entry.size for entry in entries) / 1e6:,.1f} MB in {cache_folder()}")
 
 # %% ../../nbs/api/01_cli.ipynb #841e0e74
@@ -259,6 +293,9 @@ def _run(argv: list[str]) -> None:
         subparser.error("name the pipeline or the model first")
     commands, names = _commands(pipeline), flags_of(subparser, command, pipeline)
     arguments = subparser.parse_intermixed_args(rest)
+    if command == "train" and arguments.resume:
+        subparser.set_defaults(**_defaults_to_resume_with(pipeline, arguments.out))
+        arguments = subparser.parse_intermixed_args(rest)
     options = {part: {name: getattr(arguments, name) for name in names[part]} for part in names}
     if command == "predict":
         return _print_results(commands.predict(learn, arguments.inputs, **options["own"]))
@@ -284,21 +321,25 @@ def _run(argv: list[str]) -> None:
 
 def _print_results(results: Sequence[Path | str]) -> None:
     for result in results:
-        print(f"Wrote {result}" if isinstance(result, Path) else result)
+        print(printable(f"Wrote {result}" if isinstance(result, Path) else result))
+
+
+def _tell(kind: str, message: object) -> None:
+    print(printable(without_secrets(f"fastbunch: {kind}: {message}")), file=sys.stderr)
 
 # %% ../../nbs/api/01_cli.ipynb #73f69423
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command line, and return the exit status."
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch.jit.script")  # Importing fastai causes it
-        warnings.showwarning = lambda message, *_, **__: print(f"fastbunch: warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
         try:
             _run(list(sys.argv[1:] if argv is None else argv))
         except (ValueError, OSError) as error:
-            print(f"fastbunch: error: {error}", file=sys.stderr)
+            _tell("error", error)
             return 1
         except MemoryError:
-            print("fastbunch: error: the machine ran out of memory", file=sys.stderr)
+            _tell("error", "the machine ran out of memory")
             return 1
         except KeyboardInterrupt:
             return 130

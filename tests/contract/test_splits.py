@@ -28,23 +28,28 @@ def bunch(case, source, **options):
     return case.bunch_type.from_source(source, bs=4, device="cpu", **case.block_options, **options)
 
 
+def as_marked(case, source, **options):
+    """The splits of `marked` are copies of one another, so only this leaves anything to train on."""
+    return bunch(case, source, group_similar=False, **options)
+
+
 def folders(dataset):
     return Counter(item.source.split("test_root/")[1].split("/")[0] for item in dataset.items)
 
 
 def test_the_datas_own_splits_hold(case, marked, capsys):
     n, items = case.n_items, case.read(marked)
-    dls = bunch(case, items)
+    dls = as_marked(case, items)
     assert (folders(dls.train_ds), folders(dls.valid_ds)) == ({"train": n, "latest": n}, {"dev": n})
     assert f"validation: {n} of 'val'; left out: {n} of 'test'" in capsys.readouterr().err
-    assert len(items.split("test")) == n and dataset_splitter()(items)[1] == list(range(n))
-    assert folders(bunch(case, items, valid="test").valid_ds) == {"test": n}
+    assert len(items.split("test")) == n and dataset_splitter(group_similar=False)(items)[1] == list(range(n))
+    assert folders(as_marked(case, items, valid="test").valid_ds) == {"test": n}
     assert set(folders(bunch(case, items, pool_splits=True).train_ds)) == {"train", "dev", "test", "latest"}
     assert not (case.read(marked / "test").splits != "").any()
 
 
 def test_a_second_source_validates_as_a_split_does(case, marked):
-    second, own = bunch(case, marked / "train", valid=marked / "dev"), bunch(case, [marked / "train", marked / "dev"])
+    second, own = as_marked(case, marked / "train", valid=marked / "dev"), as_marked(case, [marked / "train", marked / "dev"])
     assert same_batches(second.valid, own.valid) and same_batches(second.train, own.train)
 
 
@@ -61,7 +66,7 @@ def test_check_train_and_evaluate_tell_of_the_splits(case, commands, marked, cap
     facts = json.loads(capsys.readouterr().out)
     assert facts["splits"]["test"] == case.n_items and sum(map(len, facts["across_splits"])) == 4 * case.n_items
 
-    flags = ["--out", "run", "--steps", "2", "--accumulate", "2", "--bs", "4", *case.train_flags]
+    flags = ["--out", "run", "--steps", "2", "--accumulate", "2", "--bs", "4", "--no-group-similar", *case.train_flags]
     assert main(["train", case.name, str(marked), *flags]) == 0
     assert f"test split's {case.n_items} items are not scored" in capsys.readouterr().out
     assert main(["evaluate", "run/model.pkl", str(marked), "--json"]) == 0

@@ -16,11 +16,11 @@ from ..core.io.context import ReadContext
 from ..core.io.report import Errors
 from ..core.io.sources import Source
 from ..core.train.commands import spread
-from .formats import SUFFIXES, UNREAD_SUFFIXES, Unit
+from .formats import SUFFIXES, UNREAD_SUFFIXES, USUAL_COLUMNS, Unit
 from .readers import TextItemList, demo_items, read_text
 
 # %% ../../../nbs/api/language/10_commands.ipynb #5ba5771f
-WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES)
+WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES, data_columns=USUAL_COLUMNS)
 
 
 def read(

@@ -12,7 +12,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
@@ -21,8 +21,9 @@ import numpy as np
 import regex
 
 from ..core.data.items import ItemList, content_keys
+from ..core.data.metadata import meta_json
 from ..core.data.reading import read_items
-from ..core.data.similar import pairs_by_features
+from ..core.data.similar import pairs_by_features, signature
 from ..core.data.store import Column, Record, Store
 from ..core.io.archives import ARCHIVES, COMPRESSED
 from ..core.io.context import ReadContext, StorageOptions
@@ -33,7 +34,18 @@ from ..core.io.paths import stamp_of
 from ..core.io.remote import is_url, is_web, without_secrets
 from ..core.io.report import DataError, Errors, Report, cause
 from ..core.io.sources import Source, as_source
-from .formats import SUFFIXES, UNREAD_SUFFIXES, Unit, Value, find_documents, map_rows, split_text
+from ..core.io.tables import column_name
+from fastbunch.language.formats import (
+    SUFFIXES,
+    UNREAD_SUFFIXES,
+    UNSPACED,
+    USUAL_COLUMNS,
+    Unit,
+    Value,
+    find_documents,
+    map_rows,
+    split_text,
+)
 from .item import TextItem
 from .pieces import pieces_of
 
@@ -54,24 +66,45 @@ def _record(item: TextItem, source: str) -> Record:
         )
     return {"source": source, "keys": np.frombuffer(key.digest(), "<u8"), "text": item.text, "ids": _NO_IDS}
 
-# %% ../../../nbs/api/language/04_readers.ipynb #22548502
-_WORD = regex.compile(
-    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{lb=SA}]|[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{lb=SA}]]+", regex.V1
-)
+# %% ../../../nbs/api/language/04_readers.ipynb #0e9fd154
+@cache
+def _character_kinds() -> np.ndarray:
+    "For each code point of the first plane: 0 between words, 1 in a word, and 2 for one that is a word by itself."
+    characters = "".join(map(chr, range(1 << 16)))
+    kinds = np.zeros(1 << 16, np.uint8)
+    for kind, pattern in enumerate([r"\w+", f"{UNSPACED.pattern}+"], 1):
+        for found in regex.finditer(pattern, characters):
+            kinds[found.start() : found.end()] = kind
+    return kinds
 
 
 def word_pairs(text: str) -> np.ndarray:
-    "A 32-bit hash of each pair of neighbouring words in the first megabyte of `text`."
-    words = _WORD.findall(text[: 1 << 20].casefold())
-    return _pairs(np.array([zlib.crc32(word.encode()) for word in words], np.uint32))
+    "A 32-bit hash of each pair of neighbouring words at the start of `text`."
+    start = text[:_COMPARED].casefold()
+    if start.isascii():
+        words = start.encode().translate(_ASCII_WORDS).split()
+        return _pairs(np.fromiter(map(zlib.crc32, words), np.uint32, len(words)))
+    codes = np.frombuffer(start.encode("utf-32-le", "surrogatepass"), np.uint32)
+    kinds = _character_kinds()[np.where(codes < 1 << 16, codes, 0x4E00)]
+    spaced = np.stack([np.where(kinds, codes, 32), np.full_like(codes, 32)], 1)[np.c_[kinds < 3, kinds == 2]]
+    words = spaced.astype("<u4").tobytes().decode("utf-32-le").encode().split()
+    return _pairs(np.fromiter(map(zlib.crc32, words), np.uint32, len(words)))
+
+
+_COMPARED = 1 << 16  # Characters
+_ASCII_WORDS = bytes(code if chr(code).isalnum() or code == 95 else 32 for code in range(256))
 
 
 def _pairs(hashes: np.ndarray) -> np.ndarray:
     return hashes[:-1] * np.uint32(0x9E3779B1) + hashes[1:]
 
 
+def _features_of(item: TextItem) -> np.ndarray:
+    return word_pairs(item.text) if item.ids is None else _pairs(item.ids.astype(np.uint32))
+
+
 def _features(items: "TextItemList") -> Iterator[np.ndarray]:
-    return (word_pairs(item.text) if item.ids is None else _pairs(item.ids.astype(np.uint32)) for item in items)
+    return map(_features_of, items)
 
 # %% ../../../nbs/api/language/04_readers.ipynb #0288113d
 class TextItemList(ItemList[TextItem]):
@@ -87,7 +120,7 @@ class TextItemList(ItemList[TextItem]):
         return (self._store.field("text", row) for row in self._rows)
 
     def similar_pairs(self) -> np.ndarray:
-        return pairs_by_features(self, "word pairs 1", _features)
+        return pairs_by_features(self, "word pairs 2", _features)
 
 
 def pack_text(items: Iterable[TextItem]) -> TextItemList:
@@ -155,7 +188,7 @@ def _as_item(value: Any, name: str, context: ReadContext) -> TextItem:
 
 def _parse(unit: Unit | None, column: str | None, keep_ids: bool, source: Source, report: Report) -> Iterator[Record]:
     is_empty = True
-    for number, value, split in find_documents(source, unit, column, report):
+    for number, value, split, meta in find_documents(source, unit, column, report):
         name, is_empty = source.name if number is None else f"{source.name}#{number}", False
         try:
             item = _as_item(value, name, source.context)
@@ -165,7 +198,8 @@ def _parse(unit: Unit | None, column: str | None, keep_ids: bool, source: Source
         if (text := whole_characters(item.text)) != item.text:
             report.repair(name, "replaced half of a surrogate pair")
             item = TextItem(text)
-        yield {**_record(item, name), "split": split, **({} if keep_ids else {"ids": _NO_IDS})}
+        record = {**_record(item, name), "split": split, "meta": meta or meta_json(item.meta)}
+        yield record | {"signature": signature(_features_of(item))} | ({} if keep_ids else {"ids": _NO_IDS})
     if is_empty and not report.skipped:
         raise DataError("no text")
 
@@ -230,6 +264,7 @@ def read_text(
         suffixes=SUFFIXES,
         key=[_PARSER_VERSION, unit, column, path],
         unread_suffixes=UNREAD_SUFFIXES,
+        data_columns=USUAL_COLUMNS if column is None else [column_name(column)],
         metadata=metadata,
         recurse=recurse,
         errors=errors,

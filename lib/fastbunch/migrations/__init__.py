@@ -14,6 +14,7 @@ _MIGRATIONS = {
     ("name", 1): ("moves", "moved"),
     ("name", 2): ("moves", "moved"),
     ("modules", 1): ("moves", "link_modules"),
+    ("flags", 1): ("checkpoints", "train_defaults"),
     ("checkpoint", 1): ("checkpoints", "upgraded"),
 }
 

@@ -6,10 +6,13 @@
 __all__ = ['entry_folder', 'open_cached', 'current_store', 'cached_store', 'CacheEntry', 'cache_entries', 'prune_cache']
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #0f99b485
+import errno
 import json
 import os
 import re
 import shutil
+import tempfile
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +22,7 @@ from filelock import FileLock, Timeout
 
 from .store import Columns, Store, open_store, write_store
 from ..io.context import ReadContext
-from ..io.files import atomic_write, cache_folder, digest
+from ..io.files import WriteError, atomic_write, cache_folder, digest
 from ..io.paths import stamp_of
 from ..io.report import DataError, MachineError
 
@@ -70,21 +73,33 @@ def _remove(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder.with_suffix(".lock"))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            folder.mkdir(exist_ok=True)
-            try:
-                yield
-            finally:
-                _remove(folder.glob(".*"))  # Drafts, also those of a builder that was killed
-                with suppress(OSError):
-                    folder.rmdir()  # If it is empty
-    except (MachineError, ConnectionError, TimeoutError):
-        raise
+        lock.acquire()
+        folder.mkdir(exist_ok=True)
     except OSError as error:
-        advice = "Set FASTBUNCH_CACHE to another folder."
-        raise OSError(f"Cannot write the cache in {folder.parent}: {error.strerror or error}. {advice}") from error
+        lock.release()
+        raise _cannot_write(folder, error) from error
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, WriteError) and Path(error.filename).is_relative_to(folder.parent):
+            raise _cannot_write(folder, error) from error
+        if error.errno == errno.ENOSPC and not error.filename:
+            advice = "Set TMPDIR to another folder."
+            raise MachineError(f"There is no temporary space left in {tempfile.gettempdir()}. {advice}") from error
+        raise
+    finally:
+        _remove(folder.glob(".*"))  # Drafts, also those of a builder that was killed
+        with suppress(OSError):
+            folder.rmdir()  # If it is empty
+        lock.release()
+
+
+def _cannot_write(folder: Path, error: OSError) -> OSError:
+    advice = "Set FASTBUNCH_CACHE to another folder."
+    return OSError(f"Cannot write the cache in {folder.parent}: {error.strerror or error}. {advice}")
 
 
 def current_store(path: Path, build: Callable[[], None], about: str = "") -> Store:
@@ -123,12 +138,24 @@ class CacheEntry(NamedTuple):
     about: str
 
 
+def _is_entry(path: Path) -> bool:
+    if not re.fullmatch(r"[\w -]+-[0-9a-f]{24}(\.npz)?", path.name):
+        return False
+    if path.is_file():
+        return zipfile.is_zipfile(path) and zipfile.Path(path, "meta.json").exists()
+    own = r"[0-9a-f]{24}(\.npz|\.zip)?|\.scratch|\.[0-9a-f]{32}|\..*\.part" + "|manifest.json" * (
+        "stamp" in _manifest(path)
+    )
+    names = os.listdir(path)
+    return bool(names) and all(re.fullmatch(own, name) for name in names)
+
+
 def cache_entries() -> list[CacheEntry]:
     "What the cache holds, the most recently used first."
     found = []
     for path in cache_folder().glob("*-*"):
         with suppress(FileNotFoundError):
-            if re.fullmatch(r"[\w -]+-[0-9a-f]{24}(\.npz)?", path.name):
+            if _is_entry(path):
                 size = sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
                 found.append(CacheEntry(path, size, path.stat().st_mtime, _manifest(path).get("about", "")))
     return sorted(found, key=lambda entry: -entry.last_used)

@@ -10,6 +10,7 @@ import hashlib
 import json
 import operator
 import os
+import sys
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,7 +26,9 @@ from .store import Columns, Record, Store, join, open_store, pack, take, write_s
 from ..io.context import ReadContext
 from ..io.files import FilePath
 from ..io.options import check_choice
-from ..io.report import DataError, Report
+from ..io.remote import without_secrets
+from ..io.report import DataError, Report, WrongKind
+from ..io.tables import column_name
 
 # %% ../../../../nbs/api/core/data/06_items.ipynb #3fbb1ad4
 class Item:
@@ -35,6 +38,7 @@ class Item:
     meta: Mapping[str, Any] = MappingProxyType({})  # Its row in a table of metadata
 
     def __getitem__(self, column: Any) -> Any:
+        column = column if column in self.meta else column_name(column)  # As a CSV's header is read
         if column not in self.meta:
             known = ", ".join(map(repr, self.meta)) or "no columns; give the reader a table as `metadata=`"
             raise KeyError(f"{self} has no column {column!r}. Its metadata has {known}")
@@ -100,7 +104,10 @@ class ItemList(Generic[ItemType]):
     @overload
     def __getitem__(self, index: SupportsIndex) -> ItemType: ...
     def __getitem__(self, index: Any) -> Any:
-        "The item at an integer; for a slice, a mask or a list of integers, a subset that shares this list's data."
+        "The item at an integer. A slice, a mask or a list of integers gives a subset, and a name a column of `meta`."
+        if isinstance(index, str):
+            table = self.meta
+            return table[index if index in table else column_name(index)]
         if not isinstance(index, slice):
             if np.ndim(index) == 0:
                 return self._item(self._store.record(self._rows[operator.index(index)]))
@@ -159,6 +166,21 @@ class ItemList(Generic[ItemType]):
     def iloc(self) -> Self:
         "The list itself, under the name that fastai indexes it by."
         return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        "fastai's `ColSplitter` refuses anything but a data frame, though it only asks for a column."
+        is_asked_by_splitter = sys._getframe(1).f_code.co_qualname.startswith("ColSplitter.")
+        return type(self.meta) if is_asked_by_splitter else type(self)
+
+    @property
+    def meta(self) -> Any:
+        "The items' metadata as a pandas data frame. Its column `split` is `splits`, unless the table had one."
+        import pandas as pd
+
+        texts = (self._store.field("meta", row) for row in self._rows) if "meta" in self._store.columns else ()
+        table = pd.DataFrame([json.loads(text or "{}") for text in texts], index=range(len(self)))
+        return table if "split" in table else table.assign(split=self.splits)
 
     @cached_property
     def report(self) -> Report:
@@ -255,7 +277,20 @@ class ItemList(Generic[ItemType]):
         path: FilePath,  # The file to write
     ) -> None:
         "Write the items and the report to one file, which needs neither the sources nor the cache."
-        write_store(path, self._chunks(), lambda: {**self._meta, "kind": self.kind}, self._format)
+        self._write(path, without_secrets)
+
+    def _write(self, path: FilePath, rename: Callable[[str], str]) -> None:
+        "As `save`, with the names of files passed through `rename`."
+
+        def renamed(chunk: Columns) -> Columns:
+            store = Store(chunk, {})
+            names = [
+                name for name, column in chunk.items() if name.startswith(self._location_fields) and column.is_text
+            ]
+            return chunk | pack([{name: rename(store.field(name, row)) for name in names} for row in range(len(store))])
+
+        meta = {**self._meta, "kind": self.kind, "report": self.report.renamed(rename).to_dict()}
+        write_store(path, map(renamed, self._chunks()), meta.copy, self._format)
 
     @classmethod
     def load(
@@ -267,5 +302,5 @@ class ItemList(Generic[ItemType]):
             raise TypeError("Call load on the pipeline's own list, such as MusicItemList")
         store = open_store(path)
         if store.meta.get("kind") != cls.kind:
-            raise DataError(f"{os.fspath(path)}: holds {store.meta.get('kind')} items, not {cls.kind}")
+            raise WrongKind(f"{os.fspath(path)}: holds {store.meta.get('kind')} items, not {cls.kind}")
         return cls(store)

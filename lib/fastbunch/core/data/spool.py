@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from .store import Column, Columns, Record, pack
+from ..io.files import writing
 
 # %% ../../../../nbs/api/core/data/01_spool.ipynb #1089473d
 _PART_SIZE = 1 << 23
@@ -49,7 +50,8 @@ class Spool:
             path = self.folder / f"{uuid.uuid4().hex}.npz"
             columns = pack(self.records).items()
             arrays = {f"{name} {side}": array for name, column in columns for side, array in column._asdict().items()}
-            np.savez(path, **arrays)
+            with writing(path):
+                np.savez(path, **arrays)
             self.parts.append(path)
             self.records, self.size = [], 0
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from ..io.arrays import read_npy_header
 from ..io.context import ReadContext
-from ..io.files import FilePath, atomic_write
+from ..io.files import FilePath, atomic_write, writing
 from ..io.report import DataError, naming
 
 # %% ../../../../nbs/api/core/data/00_store.ipynb #95a7ad31
@@ -39,6 +39,11 @@ class Column(NamedTuple):
 
     values: np.ndarray
     offsets: np.ndarray
+
+    @property
+    def is_text(self) -> bool:
+        "Whether the values are the UTF-8 of strings."
+        return self.values.dtype == _TEXT
 
 
 Columns = dict[str, Column]
@@ -200,9 +205,10 @@ def write_store(
         spools: dict[str, _Spool] = {}
         for chunk in chunks:
             for name, column in chunk.items():
-                if name not in spools:
-                    spools[name] = _Spool(column.values, folder, files)
-                spools[name].append(column)
+                with writing(path):
+                    if name not in spools:
+                        spools[name] = _Spool(column.values, folder, files)
+                    spools[name].append(column)
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, spool in spools.items():
                 spool.write(archive, name)

@@ -51,8 +51,11 @@ def _decoded(
         context.report.repair(name, reason, advisory=not context.encoding)
 
 # %% ../../../../nbs/api/core/io/08_decoding.ipynb #c86d1f08
-def _with_line_feeds(text: str) -> str:
-    return re.sub(r"\r\r?\n|\r", "\n", text) if "\r" in text else text
+def _with_line_feeds(text: str, stray_cr: str) -> str:
+    if "\r" not in text:
+        return text
+    text = re.sub(r"\r\r?\n", "\n", text)
+    return text.replace("\r", stray_cr if 2 * text.count("\r") < text.count("\n") else "\n")
 
 
 def text_blocks(
@@ -62,6 +65,7 @@ def text_blocks(
     *,
     declared: str | None = None,  # The encoding that the format itself gives
     lenient: bool = False,  # Replace unfit bytes even without `encoding=`, since only titles and comments can have them
+    stray_cr: str = "\n",  # What a lone CR becomes in a file whose lines end otherwise
     size: int = 1 << 22,  # Bytes to read at a time
 ) -> Iterator[str]:
     "The text of `file`, with LF line ends and without a byte-order mark or a closing Ctrl-Z."
@@ -72,13 +76,13 @@ def text_blocks(
             text = text.lstrip("\ufeff")
         if end := text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1:
             block, held, n_held = "".join([*held, text[:end]]), [], 0
-            yield _with_line_feeds(block)
+            yield _with_line_feeds(block, stray_cr)
         held.append(text[end:])
         n_held += len(held[-1])
         context.limits.check(FILE_BYTES, n_held, "a line has {} characters or more")
     block, held = "".join(held).rstrip("\x1a"), []
     if block:
-        yield _with_line_feeds(block)
+        yield _with_line_feeds(block, stray_cr)
 
 
 def decode_text(

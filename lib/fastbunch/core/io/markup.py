@@ -50,11 +50,11 @@ def _declared_encoding(data: bytes) -> str | None:
     return None
 
 
-def parse_xml(source: Source) -> Element:
-    "The root of a document, with the namespaces taken off its tags. The source's `data` may also be text."
-    text = source.data
+def parse_xml(source: Source, data: bytes | None = None) -> Element:
+    "The root of a document, with the namespaces taken off its tags. `data` is its bytes, if they have been read."
+    text = source.data if data is None else None
     if not isinstance(text, str):
-        data = source.read()
+        data = source.read() if data is None else data
         text = decode_text(data, source.name, source.context, declared=_declared_encoding(data))
     text = text.strip()
     try:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MANIFEST', 'OUTPUT_MARK', 'absolute', 'suffix_of', 'status_of', 'is_file', 'is_folder', 'stamp_of', 'open_file',
-           'listing', 'is_hidden', 'walk', 'matches']
+           'listing', 'is_hidden', 'is_result', 'walk', 'matches']
 
 # %% ../../../../nbs/api/core/io/07_paths.ipynb #4e460569
 import glob
@@ -135,7 +135,8 @@ def _is_directory(entry: os.DirEntry[str]) -> bool:
 
 # %% ../../../../nbs/api/core/io/07_paths.ipynb #0831a898
 MANIFEST = "fastbunch.json"  # Marks a prepared set
-OUTPUT_MARK = ".fastbunch"  # Marks a run, or a set that is being prepared
+OUTPUT_MARK = ".fastbunch"  # Marks the folder of a run
+_RESULTS = re.compile(r"model\.pkl|metrics\.csv|checkpoint.*\.pt|sample\.\w+|encoder|pretrained|unfinished|earlier-\d+")
 
 
 def is_hidden(name: str) -> bool:
@@ -143,8 +144,13 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "_temporary")
 
 
-def _is_our_output(names: Collection[str]) -> bool:
-    return MANIFEST in names or OUTPUT_MARK in names or ("checkpoint.pt" in names and "metrics.csv" in names)
+def is_result(name: str) -> bool:
+    "Whether a run's folder has a file or a folder of that name."
+    return bool(_RESULTS.fullmatch(name))
+
+
+def _is_run(names: Collection[str]) -> bool:
+    return OUTPUT_MARK in names or ("metrics.csv" in names and ("checkpoint.pt" in names or "model.pkl" in names))
 
 
 def walk(
@@ -163,8 +169,10 @@ def walk(
         except Exception as error:
             report.skip(path, cause(error))
             return
-        if path != folder and _is_our_output(found):
+        if path != folder and MANIFEST in found:
             return
+        if _is_run(found):
+            found = {name: status for name, status in found.items() if not is_result(name.partition("/")[0])}
         start = f"{path}/" if is_url(path) else os.path.join(path, "")
         for name in sorted(found, key=lambda name: name.split("/")):
             if any(map(is_hidden, name.split("/"))):

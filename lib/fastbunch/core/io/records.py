@@ -16,7 +16,7 @@ from .limits import FILE_BYTES, Limits
 from .markup import parse_json
 from .report import DataError, Report
 from .sources import Source
-from .tables import OnLine, column_name, lines_of, numbered_rows, refuse
+from .tables import CR_IN_CELL, OnLine, column_name, lines_of, numbered_rows, refuse
 
 # %% ../../../../nbs/api/core/io/13_records.ipynb #ebfc3701
 def json_lines(text: Iterable[str], limits: Limits, on_error: OnLine = refuse) -> Iterator[tuple[int, Any]]:
@@ -118,7 +118,7 @@ def read_records(
     elif source.data is not None and not isinstance(source.data, bytes):
         yield from enumerate(rows_in(source.data, wanted), 1)
     else:
-        blocks = source.blocks()
+        blocks = source.blocks(CR_IN_CELL if source.suffix in (".csv", ".tsv") else "\n")
         first = next(filter(None, blocks), "")
         text = chain([first], blocks)
         if source.suffix in JSON or (source.suffix not in TABLES and first[:1000].lstrip().startswith(("{", "["))):

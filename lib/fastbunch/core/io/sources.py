@@ -70,6 +70,7 @@ class Source:
     split: str = ""  # "train", "val" or "test", if its name says so
     part: tuple[int, int] | None = None  # The rows to read, of a table that is too large for one worker
     is_found: bool = False  # Its split and its part are settled, whatever other sources it is read with
+    meta: str = ""  # Its row in a table of metadata, as JSON
     context: ReadContext = field(default_factory=ReadContext, compare=False, repr=False)  # How to open it
 
     @property
@@ -123,12 +124,15 @@ class Source:
         "All its text, with LF line ends."
         return decode_text(self.read(), self.name, self.context, lenient=lenient)
 
-    def blocks(self) -> Iterator[str]:
+    def blocks(
+        self,
+        stray_cr: str = "\n",  # What a lone CR becomes in a file whose lines end otherwise
+    ) -> Iterator[str]:
         "Its text, a few megabytes of whole lines at a time."
         with self.open() as file:
             if self.data is None and file.seekable():
                 _refuse_endless_line(self.name, self.context.limits)
-            yield from text_blocks(file, self.name, self.context)
+            yield from text_blocks(file, self.name, self.context, stray_cr=stray_cr)
 
 # %% ../../../../nbs/api/core/io/09_sources.ipynb #c75ef5d8
 def as_source(thing: object, number: int = 0, context: ReadContext | None = None) -> Source:

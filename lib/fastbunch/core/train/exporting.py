@@ -6,6 +6,8 @@
 __all__ = ['PICKLING']
 
 # %% ../../../../nbs/api/core/train/05_exporting.ipynb #b807fbe0
+import io
+from pathlib import PurePath
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -20,6 +22,10 @@ class _Pickler(cloudpickle.Pickler):
             package, _, module = (thing.__module__ or "").partition(".")
             if package == "fastbunch" and module:
                 return stored_part, (module, thing.__qualname__, EXPORT_VERSION)
+        if isinstance(thing, io.IOBase) and thing.closed:
+            return type(None), ()
+        if isinstance(thing, PurePath) and thing.is_absolute():
+            return type(thing), (thing.name,)
         return super().reducer_override(thing)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import fastai.callback.fp16  # noqa: F401 (adds `to_bf16` and `to_fp16`)
@@ -22,11 +23,12 @@ from fastai.callback.core import Callback, CancelEpochException
 from fastai.learner import Learner
 from fastai.torch_core import to_detach
 from fastcore.foundation import L
+from fastcore.xtras import join_path_file
 
 from ..data.loading.columns import subset
 from ..data.loading.loader import PlannedDL
 from ..data.mixing import mixture_of
-from ..io.files import FilePath
+from ..io.files import FilePath, atomic_write
 from fastbunch.core.train.callbacks import (
     KnownValue,
     LoaderEpochCallback,
@@ -80,6 +82,9 @@ class BunchLearner(Learner):
     fitting: Fitting | None = None
     n_fits: int = 0
     metrics: Any
+    dls: Any
+    opt: Any
+    path: Path
 
     def __init__(
         self,
@@ -179,8 +184,27 @@ class BunchLearner(Learner):
         return self
 
     def export(self, fname: FilePath = "export.pkl", pickle_module: Any = PICKLING, pickle_protocol: int = 2) -> None:
-        "As fastai's `export`. The file does not depend on where in the library a class is defined."
-        super().export(fname, pickle_module, pickle_protocol)
+        "As fastai's `export`. The file appears whole or not at all, and does not depend on where a class is defined."
+        if rank_and_size()[0]:
+            return
+        dls, optimiser, folder = self.dls, self.opt, self.path
+        self._end_cleanup()
+        try:
+            self.dls, self.opt, self.path = dls.new_empty(), None, Path()
+            self.dls.path = Path()  # The maker's folders mean nothing elsewhere
+            with atomic_write(folder / fname) as file:
+                torch.save(self, file, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
+        finally:
+            self.dls, self.opt, self.path = dls, optimiser, folder
+
+    def save(self, file: Any, **options: Any) -> Any:
+        "As fastai's `save`. The file appears whole or not at all."
+        if not isinstance(file, str | Path) or rank_and_size()[0]:
+            return super().save(file, **options)
+        path = join_path_file(file, self.path / self.model_dir, ext=".pth")
+        with atomic_write(path) as opened:
+            super().save(opened, **options)
+        return path
 
     def load(self, file: Any, device: Any = None, **options: Any) -> Self:
         "As fastai's `load`, onto this rank's own device."

@@ -68,8 +68,6 @@ class Batcher:
     collate: Callable[[list[Batch]], Batch]  # For the samples of fastai's blocks
     skip_error: type[Exception]  # With which a transform leaves an item out
     mixture: Mixture | None = None
-    weights: np.ndarray | None = None  # Each training item's chance of being drawn
-    n_drawn: int | None = None  # How many different training items an epoch has
     _whole_split: tuple[Any, np.ndarray, Packs] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -170,15 +168,15 @@ class Batcher:
             return None
         collator = self.collators[self.first]
         mixture = collator.mixture(self.lists[self.first], self.mixture)
-        if mixture is None and self.weights is None and self.n_drawn is None:
+        if mixture is None and run.weights is None and run.n_drawn is None:
             return None
         if len(pack) != self.n_items:
             raise ValueError("Items cannot be drawn in shares, or by weight, while a transform skips some of them")
-        if self.weights is not None:
-            return run.rng(Stream.WEIGHTS).choice(len(pack), len(pack), p=self.weights / self.weights.sum())
+        if run.weights is not None:
+            return run.rng(Stream.WEIGHTS).choice(len(pack), len(pack), p=run.weights / run.weights.sum())
         if mixture is None:
-            return run.rng(Stream.WEIGHTS).permutation(len(pack))[: self.n_drawn]
-        return draw(mixture, collator.item_sizes(pack), run.seed, run.epoch)[: self.n_drawn]
+            return run.rng(Stream.WEIGHTS).permutation(len(pack))[: run.n_drawn]
+        return draw(mixture, collator.item_sizes(pack), run.seed, run.epoch)[: run.n_drawn]
 
     def plan(self, run: Pass) -> Planned:
         "The first three steps of `run`."
@@ -230,6 +228,15 @@ class Batcher:
             packs[place] = (packer.pack_outputs if packer else collator.pack)(packs[place])
         return self._single_batch(np.arange(len(samples)), packs, [], run)
 
+    def _leaves_borrowed_alone(self, epochs: dict[int, Epoch], rows: Rows, run: Pass) -> bool:
+        numbers = [number for place, epoch in epochs.items() for number in self.collators[place].borrowed(epoch, rows)]
+        if self.is_fast or not numbers:
+            return True
+        drawn = epochs[self.first].drawn
+        indices = np.array(numbers) if drawn is None else drawn[numbers]
+        lists = {place: items[indices] for place, items in self.lists.items()}
+        return _are_same(self._through_users_code(indices, lists, run)[1], lists)
+
     def batch(self, planned: Planned, epochs: dict[int, Epoch], step: int) -> Batch | None:
         "The fifth step. None if this rank has no row in it."
         rows = planned.run.rows(planned.plan, step)
@@ -243,9 +250,13 @@ class Batcher:
             kept, packs = self._through_users_code(indices, lists, run)
             if not len(kept):
                 return None
-            if all(packs[place] is items for place, items in lists.items()):
+            if _are_same(packs, lists) and self._leaves_borrowed_alone(epochs, rows, run):
                 return self._joined(epochs, rows, packs)
             return self._single_batch(kept, packs, self.transforms[self.n_by_item :], run)
+
+
+def _are_same(packs: Packs, lists: Packs) -> bool:
+    return all(packs[place] is items for place, items in lists.items())
 
 
 def _unpacked(pack: Any) -> list[Any]:

@@ -154,6 +154,13 @@ class Collator(Options):
     ) -> None:
         "Learn what the layout needs, and refuse a role or a neighbour that has no meaning."
 
+    def review(
+        self,
+        item_tfms: Sequence[Any],  # The user's among them
+        batch_tfms: Sequence[Any],  # Likewise
+    ) -> None:
+        "Refuse a user's transform that would falsify the block's tensors."
+
     def admit(
         self,
         items: Any,  # Of any loader that has some
@@ -216,6 +223,14 @@ class Collator(Options):
     ) -> tuple[np.ndarray, ...]:
         "New arrays for one batch, as `fields` lists them. Several threads may call this at once."
         raise NotImplementedError
+
+    def borrowed(
+        self,
+        epoch: Epoch,  # As for `build`
+        rows: Rows,  # Of one step
+    ) -> Sequence[int]:
+        "The indices in `epoch.items` of other items that go into these rows, as those of a mosaic do."
+        return ()
 
     def decode_row(
         self,

@@ -39,6 +39,8 @@ class Pass:
     world_size: int = 1  # How many processes share this pass
     is_test: bool = False  # Made by `test_dl`
     device: Any = None  # Where the batches go
+    weights: np.ndarray | None = field(default=None, compare=False)  # Each training item's chance of being drawn
+    n_drawn: int | None = None  # How many different training items the epoch has, if not all
     salt: tuple[int, ...] = ()  # Sets a single batch apart, when it is transformed on its own
     _generators: dict[Stream, np.random.Generator] = field(default_factory=dict, init=False, repr=False, compare=False)
 

@@ -6,6 +6,7 @@
 __all__ = ['map_steps', 'outlive_sigterm', 'in_threads']
 
 # %% ../../../../../nbs/api/core/data/loading/01_prefetch.ipynb #b07cc266
+import multiprocessing
 import os
 import pickle
 import signal
@@ -61,10 +62,13 @@ def map_steps(build: Callable[[int], Any], steps: range, num_workers: int, **opt
 
 # %% ../../../../../nbs/api/core/data/loading/01_prefetch.ipynb #3f60959e
 def outlive_sigterm() -> None:
-    "Have this process ignore a SIGTERM that its parent did not send, where the system can tell."
+    "Have this process ignore Ctrl-C, and a SIGTERM that its parent did not send, where the system can tell."
+
+    parents = os.getppid(), getattr(multiprocessing.parent_process(), "pid", None)  # They differ under `forkserver`
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid not in parents:
             pass
         os._exit(0)
 

@@ -96,18 +96,24 @@ class PackTransform(BlockTransform):
         "For one training item. It comes from a global generator, as in fastai's own transforms."
         return int(np.random.randint(2**31))
 
-    def encodes(self, value: object) -> object:
-        if not isinstance(value, self.takes):
-            return value
+    def _encoded(self, values: Sequence[Any]) -> list[Any]:
         run = Pass(seed=self.fresh_seed(), training=True) if self._is_training else Pass()
-        return self.encodes_pack(self.pack_inputs([value]), run)[0]
+        return [pack[0] for pack in self.encodes_packs([self.pack_inputs([value]) for value in values], run)]
+
+    def encodes(self, value: object) -> object:
+        return self._encoded([value])[0] if isinstance(value, self.takes) else value
 
     def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
-        self._is_training = not split_idx
-        if self.places is None or type(sample) is not tuple:
-            return super().__call__(sample, split_idx=split_idx)
-        each = super().__call__
-        return tuple(each(part, split_idx=split_idx) if at in self.places else part for at, part in enumerate(sample))
+        self._is_training, each = not split_idx, super().__call__
+        if type(sample) is not tuple:
+            return each(sample, split_idx=split_idx)
+        places = [at for at in range(len(sample)) if self.places is None or at in self.places]
+        together = [at for at in places if isinstance(sample[at], self.takes)] if self.is_joint else []
+        if len(together) > 1 and self.runs_on_packs and self.runs_in(split_idx):
+            results = dict(zip(together, self._encoded([sample[at] for at in together]), strict=True))
+        else:
+            results = {at: each(sample[at], split_idx=split_idx) for at in places}
+        return tuple(results.get(at, part) for at, part in enumerate(sample))
 
     @property
     def runs_on_packs(self) -> bool:
