@@ -141,7 +141,7 @@ def test_an_export_works_in_a_new_process_without_data_or_cache(case, source, le
     learn.export("model.pkl")
     with zipfile.ZipFile("model.pkl") as archive:
         named = {
-            name for opcode, name, _ in pickletools.genops(archive.read("model/data.pkl")) if opcode.name == "GLOBAL"
+            name for opcode, name, _ in pickletools.genops(archive.read("archive/data.pkl")) if opcode.name == "GLOBAL"
         }
     assert {name for name in named if name.startswith("fastbunch")} == {"fastbunch stored_part"}
     item = learn.dls.valid_ds.items[0]

@@ -190,9 +190,8 @@ class DatasetSplitter:
             unused = np.delete(marks, train + valid)
             validating = _counted(marks[valid]) if self.second is None else f"{len(self.second):,} of `valid`"
             left_out = f"; left out: {_counted(unused)}" if len(unused) else ""
-            print(
-                f"Items for training: {_counted(marks[train])}; for validation: {validating}{left_out}", file=sys.stderr
-            )
+            told = f"Items for training: {_counted(marks[train])}; for validation: {validating}{left_out}"
+            print(told, file=sys.stderr)
         return train, valid
 
     def __call__(self, source: Any) -> Splits:

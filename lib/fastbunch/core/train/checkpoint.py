@@ -228,4 +228,7 @@ class CheckpointCallback(Callback):
             warnings.warn(f"The loss or the weights are not finite, so {self.folder} is left as it is", stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_active": False, "_pending": None}
+        folder = (
+            Path(self.folder.name) if self.folder.is_absolute() else self.folder
+        )  # An export goes to other machines
+        return {**super().__getstate__(), "folder": folder, "_active": False, "_pending": None}

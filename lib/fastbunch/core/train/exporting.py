@@ -7,7 +7,6 @@ __all__ = ['PICKLING']
 
 # %% ../../../../nbs/api/core/train/05_exporting.ipynb #b807fbe0
 import io
-from pathlib import PurePath
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -24,8 +23,6 @@ class _Pickler(cloudpickle.Pickler):
                 return stored_part, (module, thing.__qualname__, EXPORT_VERSION)
         if isinstance(thing, io.IOBase) and thing.closed:
             return type(None), ()
-        if isinstance(thing, PurePath) and thing.is_absolute():
-            return type(thing), (thing.name,)
         return super().reducer_override(thing)
 
 
