@@ -116,3 +116,15 @@ def test_ranks_share_out_the_rows_of_one_process(case, source, dls):
         assert len(loaders.train) == len(dls.train)
         assert loaders.train.get_idxs() == whole[:, rank::2].ravel().tolist()
         assert same_batches(loaders.valid, case.loaders(source, bs=2).valid)
+
+
+def test_a_loader_goes_on_from_its_state(case, source, dls):
+    list(dls.train)
+    batches, states = [], []
+    for batch in dls.train:
+        batches.append(batch)
+        states.append(dls.train.state_dict())
+    following, other = list(dls.train), case.loaders(source).train
+    for number, state in enumerate(states):
+        other.load_state_dict(state)
+        assert same_batches(other, batches[number + 1 :] or following)

@@ -49,7 +49,10 @@ def test_the_datas_own_splits_hold(case, marked, capsys):
 
 
 def test_a_second_source_validates_as_a_split_does(case, marked):
-    second, own = as_marked(case, marked / "train", valid=marked / "dev"), as_marked(case, [marked / "train", marked / "dev"])
+    second, own = (
+        as_marked(case, marked / "train", valid=marked / "dev"),
+        as_marked(case, [marked / "train", marked / "dev"]),
+    )
     assert same_batches(second.valid, own.valid) and same_batches(second.train, own.train)
 
 

@@ -281,7 +281,7 @@ def test_a_later_format_and_a_pickle_with_code_are_refused():
     fit_ten_steps()
     contents = saved()
     os.remove("run/checkpoint.previous.pt")
-    for change, message in [({"version": 2}, "later fastbunch"), ({"rows": Seen()}, "No checkpoint can be read")]:
+    for change, message in [({"version": 3}, "later fastbunch"), ({"rows": Seen()}, "No checkpoint can be read")]:
         torch.save(contents | change, "run/checkpoint.pt")
         with pytest.raises(DataError, match=message):
             fit_ten_steps()

@@ -128,9 +128,10 @@ def test_only_missing_shards_are_prepared_again_and_damage_is_named(corpus):
     first.write_bytes(first.read_bytes().replace(b"parquet", b"parquit"))
     with pytest.raises(DataError, match=f"{first.name}: is missing or damaged"):
         read_text("set")
-    first.with_name(first.name.replace("items.npz", "json")).unlink()
+    (leftover := first.with_name(f".{first.name}.0123abcd.part")).touch()
     assert main(["prepare", "text", "raw", "--out", "set", *corpus]) == 0
     assert len(read_text("set")) == 48 and [path.stat().st_mtime_ns for path in others] == written
+    assert not leftover.exists()
 
 
 def test_a_cluster_prepares_a_bucket_as_one_process_does_though_a_worker_is_killed(corpus, cluster, s3):

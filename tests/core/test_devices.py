@@ -10,7 +10,8 @@ from fasttransform import ItemTransform, Transform
 
 from core.line import line_learner
 from fastbunch.core.data import kernels
-from fastbunch.core.data.loading import running, runtime
+from fastbunch.core.data.loading import loader as loader_module
+from fastbunch.core.data.loading import runtime
 from processes import in_processes
 
 
@@ -35,7 +36,9 @@ def test_a_batch_that_was_pinned_into_a_list_still_meets_typed_transforms(monkey
     loader = line_learner(shuffle=False).dls.train
     expected = loader.one_batch()[0] * 2
     loader.after_batch.add(Double())
-    monkeypatch.setattr(running, "map_steps", lambda build, steps, *_, **__: (list(build(step)) for step in steps))
+    monkeypatch.setattr(
+        loader_module, "map_steps", lambda build, steps, *_, **__: (list(build(step)) for step in steps)
+    )
     batch = next(iter(loader))
     assert type(batch) is tuple and torch.equal(batch[0], expected)
 

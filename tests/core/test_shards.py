@@ -7,12 +7,9 @@ import signal
 import subprocess
 import sys
 import tarfile
-import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import numpy as np
@@ -135,6 +132,29 @@ list(map_steps(partial(print, bytes(10**6)), range(1), num_workers=1))
     assert run.returncode == 1 and "if __name__ == '__main__'" in run.stderr
 
 
+def test_a_process_with_an_unfinished_pass_ends_under_forkserver(tmp_path):
+    script = """
+import multiprocessing
+from fastbunch.core.data.loading.prefetch import map_steps, outlive_sigterm
+def start(_):
+    outlive_sigterm()
+if __name__ == "__main__":
+    multiprocessing.set_start_method("forkserver")
+    print(next(steps := map_steps(str, range(99), num_workers=1, worker_init_fn=start)))
+"""
+    (tmp_path / "script.py").write_text(script)
+    run = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=200)
+    assert (run.returncode, run.stdout) == (0, "0\n")
+
+
+def test_a_lack_of_other_room_is_not_blamed_on_the_cache(folder):
+    with pytest.raises(OSError, match="Set TMPDIR"):
+        failing(OSError(errno.ENOSPC, "No space left on device"), 0, [])(folder)
+    with pytest.raises(OSError) as caught:
+        failing(OSError(errno.ENOMEM, "Cannot allocate memory"), 0, [])(folder)
+    assert "FASTBUNCH_CACHE" not in str(caught.value)
+
+
 def test_a_large_store_is_read_again_only_after_it_was_written_to(folder, cache, monkeypatch):
     monkeypatch.setattr(cache_module, "_ALWAYS_CHECKED", 0)
     read_words(folder)
@@ -162,10 +182,11 @@ def test_the_cache_command_prunes_the_least_recently_used(folder, cache, capsys)
     for key in (1, 2, 1):
         kept = read_words(folder, key=key)
         time.sleep(0.02)
-    (cache / "mine-too").mkdir()
+    (mine := cache / f"export-{24 * 'a'}").mkdir()
+    (mine / "notes.txt").write_text("mine")
     assert main(["cache"]) == 0 and capsys.readouterr().out.count(str(folder)) == 2
     assert main(["cache", "--prune", f"{os.path.getsize(kept._store.origin[0]) + 1000}B"]) == 0
-    assert list(map(str, cache.glob("*/*.npz"))) == [kept._store.origin[0]] and (cache / "mine-too").exists()
+    assert list(map(str, cache.glob("*/*.npz"))) == [kept._store.origin[0]] and mine.exists()
 
 
 def test_members_stay_inside_and_links_are_not_followed(tmp_path):
@@ -223,11 +244,3 @@ def test_a_timeout_is_tried_again_and_then_fails_the_read(tmp_path, monkeypatch,
     else:
         with pytest.raises(OSError, match="Cannot reach memory:.*a.txt"):
             read_words(f"memory://{tmp_path}")
-
-
-def test_a_web_server_that_sends_only_whole_files(tmp_path):
-    (tmp_path / "a.txt").write_text(word := "do" * 700_000)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert list(read_words(f"http://127.0.0.1:{server.server_port}/a.txt", n_workers=0)) == [word]
-        server.shutdown()

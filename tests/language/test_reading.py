@@ -1,7 +1,6 @@
 import gzip
 import json
 import pickle
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fastbunch import DataError, DataWarning
+from fastbunch import DataError, DataWarning, Limits
 from fastbunch.core.io.decoding import text_blocks
 from fastbunch.text import TextItem, TextItemList, demo_items, read_text
 from helpers import quietly, reasons
@@ -61,9 +60,10 @@ def test_files_as_people_save_them(tmp_path, encoding, line_end):
     }
     for name, content in files.items():
         path = saved(tmp_path, name, content.replace("\n", line_end).encode(encoding))
-        is_guessed = not (encoding.startswith("utf") or path.read_bytes().isascii())
-        with pytest.warns(DataWarning, match="not Unicode.*`encoding=`") if is_guessed else nullcontext():
-            assert texts(path, errors="raise") == TEXTS, name
+        if not (encoding.startswith("utf") or path.read_bytes().isascii()):
+            with pytest.raises(DataError, match=f"{name}: line [1-4]: the byte 0xe9 is not UTF-8.*`encoding=`"):
+                texts(path)
+        assert texts(path, errors="raise", encoding="cp1252" if encoding == "cp1252" else None) == TEXTS, name
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,68 @@ def test_units_and_sources(tmp_path):
         read_text(path, unit="lines")
 
 
+def test_a_document_on_each_line_is_noticed(tmp_path):
+    short, whole = [f"note number {n}" for n in range(150)], [f"Film {n} was good." for n in range(12)]
+    wrapped = "\n".join(f"a line of wrapped prose that goes on, number {n}" for n in range(30))
+    path = saved(tmp_path, "a.txt", "\n\n".join(["title", "\n".join(short), wrapped, "\n".join(whole)]))
+    assert texts(path) == ["title", *short, wrapped, *whole] and len(texts(path, unit="paragraph")) == 4
+    assert read_text(path)[150].source == f"{path}#152"
+
+
+def test_one_stray_byte_refuses_the_file_and_never_garbles_it(tmp_path):
+    path = saved(tmp_path, "a.txt", "Le café.\n\n".encode() * 3 + b"It\x92s")
+    with pytest.raises(DataError, match="a.txt: line 7: the byte 0x92 is not UTF-8.*`encoding=`"):
+        texts(path)
+    with pytest.warns(DataWarning, match="replaced 1 damaged"):
+        assert texts(path, encoding="utf-8") == ["Le café."] * 3 + ["It\ufffds"]
+    with pytest.raises(DataError, match="UTF-16 without its mark"):
+        texts(saved(tmp_path, "b.txt", "plain text".encode("utf-16-le")))
+    assert texts(saved(tmp_path, "c.txt", "thé".encode("utf-32")), encoding="utf-32") == ["thé"]
+
+
+def test_odd_tables_keep_their_rows(tmp_path):
+    books = ["word " * 250_000, "short", "shorter"]
+    assert texts(saved(tmp_path, "a.jsonl", "".join(json.dumps({"text": each}) + "\n" for each in books))) == books
+    assert texts(saved(tmp_path, "a.tsv", "id\ttext\n1\tone\rmore\n2\ttwo\n3\tsix\n")) == ["one\nmore", "two", "six"]
+    with pytest.warns(DataWarning, match="b.csv#2: holds a NUL"):
+        assert texts(saved(tmp_path, "b.csv", "id,text\n1,padded\0\n2,fine\n")) == ["fine"]
+    with pytest.raises(DataError, match="looks like text, not a header"):
+        texts(saved(tmp_path, "c.csv", "今日はとても寒いです\n雪が降る\n"))
+
+
+def test_a_folder_of_files_without_suffixes_and_sparks_drafts(tmp_path):
+    for folder in ("AA", "_temporary"):
+        (tmp_path / folder).mkdir()
+        saved(tmp_path / folder, "wiki_00", JSONL)
+    assert texts(tmp_path) == TEXTS
+
+
+def test_a_data_sets_transform_and_class_labels_count(tmp_path):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"text": TEXTS, "split": ["train", "test", "train"]}).class_encode_column(
+        "split"
+    )
+    table.to_parquet(tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet"):
+        assert read_text(source, n_workers=0).splits.tolist() == ["train", "test", "train"]
+    shouted = table.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]})
+    assert texts(shouted) == [text.upper() for text in TEXTS]
+
+
+def test_a_stream_that_swells_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    saved(tmp_path, "a.txt.gz", gzip.compress(b"a\n\n" * 10**7))
+    monkeypatch.setattr("fastbunch.language.formats.split_text", None)
+    with pytest.raises(DataError, match="max_unpacked_bytes"):
+        texts(tmp_path, limits=Limits(max_unpacked_bytes=2 * 10**7))
+
+
 def test_a_list_of_strings_is_paths_or_documents(tmp_path):
     path = str(saved(tmp_path, "a.txt", "from the file"))
     assert texts([path]) == ["from the file"]
-    assert texts(iter([".", "see notes.txt", "a", "b" * 5000, "c\0"])) == [".", "see notes.txt", "a", "b" * 5000, "c\0"]
+    assert texts(iter([".", "see notes.txt", "a", "b" * 5000])) == [".", "see notes.txt", "a", "b" * 5000]
+    with pytest.warns(DataWarning, match="holds a NUL"):
+        assert texts(["a", "c\0"]) == ["a"]
     with pytest.warns(DataWarning, match="gone: no such file"):
         assert texts([path, str(tmp_path / "gone")]) == ["from the file"]
 
@@ -124,7 +182,7 @@ def test_a_bad_record_costs_only_itself(tmp_path):
     saved(tmp_path, "c.txt", " \n\n")
     saved(tmp_path, "d.txt", "déjà vu, très tôt".encode() + b"\xc3")
     with quietly():
-        items = read_text(tmp_path)
+        items = read_text(tmp_path, encoding="utf-8")
     assert list(items.texts()) == ["good", "a\ufffd", "fine", "déjà vu, très tôt\ufffd"]
     skipped = reasons(items.report.skipped)
     assert list(skipped) == [*(f"a.jsonl#{line}" for line in (2, 3, 4, 5)), "b.csv#2", "b.csv#3", "c.txt"]

@@ -53,7 +53,9 @@ class TextCase(Case):
         """Each document's own tokens, where it is masked when it is alone. test_loader pins those places."""
         block, targets = MaskedTextBlock(tokenizer=dls.tokenizer, masking_prob=0.3, block_size=999), []
         for item in items:
-            alone = DataBlock(block, splitter=lambda _: ([0], [1])).dataloaders([TextItem("other"), item], seed=dls.seed, device="cpu")
+            alone = DataBlock(block, splitter=lambda _: ([0], [1])).dataloaders(
+                [TextItem("other"), item], seed=dls.seed, device="cpu"
+            )
             ids = torch.tensor(dls.tokenizer.encode(item.text))
             targets.append(ids[alone.valid.one_batch()[-1][0, : len(ids)] != -100])
         return torch.cat(targets)

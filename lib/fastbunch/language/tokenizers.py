@@ -64,6 +64,15 @@ def _from_name(name: str) -> FastTokenizer:
     return loaded
 
 
+def _without_local_paths(tokenizer: FastTokenizer) -> FastTokenizer:
+    "A fast tokenizer needs none of the files that it came from, and an export must not say where they were."
+    for attributes in (vars(tokenizer), tokenizer.init_kwargs):
+        for name, value in attributes.items():
+            if isinstance(value, str) and os.path.isabs(value) and (name.endswith("_file") or name == "name_or_path"):
+                attributes[name] = os.path.basename(value) if name == "name_or_path" else None
+    return tokenizer
+
+
 def load_tokenizer(
     tokenizer: object,  # A fast tokenizer, a `tokenizers.Tokenizer`, a hub name, a folder or a `tokenizer.json`
 ) -> FastTokenizer:
@@ -72,7 +81,7 @@ def load_tokenizer(
         return _wrap(tokenizer)
     if isinstance(tokenizer, str | os.PathLike):
         with loading("tokenizer", tokenizer) as name:
-            tokenizer = _from_name(name)
+            tokenizer = _without_local_paths(_from_name(name))
     if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
         raise TypeError(f"tokenizer must be a fast tokenizer, a hub name or a folder, not a {type(tokenizer).__name__}")
     return tokenizer

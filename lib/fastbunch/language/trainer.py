@@ -10,6 +10,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 from fastai.data.core import DataLoaders
@@ -17,6 +18,7 @@ from fastai.data.core import DataLoaders
 from ..core.data.loading.collator import Collator
 from ..core.data.loading.loader import PlannedDL
 from ..core.data.loading.runtime import Batch
+from ..core.data.plans import IGNORE
 from .tokenizers import FastTokenizer
 
 # %% ../../../nbs/api/language/11_trainer.ipynb #deaeae6c
@@ -117,6 +119,24 @@ class _OnOurLoaders:
 
     def get_test_dataloader(self, test_dataset: PlannedDL) -> _Batches:
         return self._batches(test_dataset)
+
+    def prediction_step(self, model: Network, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
+        if "labels" in inputs:
+            count = int((inputs["labels"] != IGNORE).sum())
+        else:
+            count = int((inputs["start_positions"] < inputs["input_ids"].shape[1]).sum())
+        loss, *others = super().prediction_step(model, inputs, *args, **options)  # type: ignore[misc]
+        if loss is not None and count:
+            self.scored.append((float(loss), count))
+        return loss, *others
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        self.scored: list[tuple[float, int]] = []
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **options)  # type: ignore[misc]
+        if self.scored:
+            losses, counts = zip(*self.scored, strict=True)
+            output.metrics[f"{metric_key_prefix}_loss"] = fmean(losses, counts)
+        return output
 
 
 def hf_trainer(

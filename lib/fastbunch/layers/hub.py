@@ -62,4 +62,7 @@ def load_pretrained(
     new = sorted([*facts["missing_keys"], *(key for key, *_ in facts["mismatched_keys"])])
     if lacking := [key for key in new if not may_be_new(network, key)]:
         raise DataError(f"{os.fspath(name)}: lacks {len(lacking)} of the model's tensors, such as {lacking[0]}")
+    if os.path.isabs(path):  # An export must not say where the folder was
+        for part in (part for part in network.modules() if hasattr(part, "name_or_path")):
+            part.name_or_path = part.config.name_or_path = os.path.basename(path)
     return network, new

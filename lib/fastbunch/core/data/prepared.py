@@ -45,7 +45,7 @@ def _fetched(url: str, context: ReadContext, shard: dict[str, Any], name: str, s
         try:
             store = open_store(copy if is_url(url) else source)
         except DataError as error:
-            raise DataError("is missing or damaged; delete its shard's .json and prepare the set again") from error
+            raise DataError("is missing or damaged; prepare the set again") from error
         if store.checksum != shard["files"][name]["checksum"]:
             raise DataError("is not the file that the manifest lists")
     return store

@@ -210,5 +210,5 @@ def dataset_splitter(
     group_similar: bool = True,  # Keep near-duplicates on one side too; False leaves the data's own split as it is
     pool_splits: bool = False,  # Ignore the data's own splits, and so train on its test items as well
 ) -> Callable[[Any], tuple[list[int], ...]]:
-    "A splitter for item lists, data frames and paths. It honours the data's own splits, and keeps copies and groups together."
+    "A splitter for item lists, data frames and paths that honours their own splits, and keeps relatives together."
     return DatasetSplitter(valid, valid_pct, seed, groups, group_similar, pool_splits)

@@ -17,6 +17,7 @@ class Order:
     TIMING = -1000  # Sees everything else happen
     SHARE_LOSS = -20  # Before anything reads the loss
     SET_EPOCH = -5  # After fastai's own bookkeeping, and before anything asks the loader
+    STOP = -5  # Before mixed precision starts a step that would never end
     MIX_BATCH = -4  # Before the callbacks that look at a batch
     RESIZE_BATCH = -2  # After mixing
     KEEP_BATCH = -1  # Once the batch is final

@@ -40,7 +40,8 @@ def rank_and_size() -> tuple[int, int]:
 
 @cache
 def _messages(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
+    backend = world._get_backend(torch.device("cuda" if dist.get_backend() == "nccl" else "cpu"))
+    return dist.new_group(backend="gloo", timeout=backend.options._timeout)  # The user's, if they made the group
 
 
 def from_all(value: Any) -> list[Any]:

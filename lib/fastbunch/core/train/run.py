@@ -48,10 +48,10 @@ def _format(value: object) -> str:
     return f"{value:>12.4f}" if isinstance(value, float) else f"{'-' if value is None else value:>12}"
 
 
-class _StepsCallback(Callback):
-    "Spreads the schedule over `n_batches`, and stops training after them."
+class _StopCallback(Callback):
+    "Stops training after `n_batches`."
 
-    order, run_valid = Order.COUNT_STEPS, False
+    order, run_valid = Order.STOP, False
 
     def __init__(self, n_batches: int) -> None:
         self.n_batches = n_batches
@@ -59,6 +59,17 @@ class _StepsCallback(Callback):
     def before_batch(self) -> None:
         if self.train_iter >= self.n_batches:
             raise CancelTrainException
+
+
+class _StepsCallback(Callback):
+    "Spreads the schedule over `n_batches`."
+
+    order, run_valid = Order.COUNT_STEPS, False
+
+    def __init__(self, n_batches: int) -> None:
+        self.n_batches = n_batches
+
+    def before_batch(self) -> None:
         self.learn.pct_train = self.train_iter / self.n_batches
 
     def after_cancel_train(self) -> None:
@@ -154,7 +165,11 @@ class Run:
                 f"Training on {len(learn.dls.train_ds):,} {unit}, with {len(learn.dls.valid_ds):,} held out", flush=True
             )
         steps, watch = self.steps or (None if epochs else default_steps), _WatchCallback(self)
-        callbacks = [self.checkpoint, watch, *([_StepsCallback(steps * self.accumulate)] if steps else [])]
+        callbacks = [
+            self.checkpoint,
+            watch,
+        ]
+        callbacks += [each(steps * self.accumulate) for each in (_StopCallback, _StepsCallback)] if steps else []
         callbacks += [GradientAccumulation(self.accumulate * learn.dls.train.bs)] if self.accumulate > 1 else []
         if self.precision != "fp32":
             getattr(learn, f"to_{self.precision}")()
