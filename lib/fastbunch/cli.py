@@ -246,7 +246,9 @@ def _evaluate(items: Any, learn: Any, arguments: argparse.Namespace) -> None:
 
     split = arguments.split or next((name for name in ("test", "val") if (items.splits == name).any()), None)
     items = items.split(split) if split else items
-    facts = {"split": split, "items": len(items), **score(learn, items)}
+    facts = {"split": split, **score(learn, items)}
+    if hasattr(commands := _commands(learn.pipeline), "n_scored"):
+        facts["items"] = commands.n_scored(items)
     lines = [
         f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}"
         for name, value in facts.items()

@@ -97,7 +97,11 @@ def pairs_by_features(items: ItemList, key: object, features: Features, least: f
     if len(rich := np.flatnonzero(counts)) < 2:
         return np.empty((0, 2), np.int64)
     hashes = hashes[starts[rich]]  # (items, 128), so that four places of it are one 64-bit band
-    pairs = _pairs(hashes.view(np.uint64).T, lambda a, b: _shares(hashes, a, b) >= least, reach=2)
+    bands = [
+        *hashes.view(np.uint64).T,
+        *(hashes.view(np.uint32).T if least < 0.5 else ()),
+    ]  # Loose matches need narrow ones
+    pairs = _pairs(bands, lambda a, b: _shares(hashes, a, b) >= least, reach=2)
     return rich[_without_chains(pairs, hashes, least)]
 
 # %% ../../../../nbs/api/core/data/11_similar.ipynb #15540a7e

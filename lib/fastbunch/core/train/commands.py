@@ -83,8 +83,10 @@ def survey(items: ItemList) -> dict[str, Any]:
 
 # %% ../../../../nbs/api/core/train/11_commands.ipynb #311ba0c1
 def score(learn: Learner, items: ItemList) -> dict[str, float | None]:
-    "The loss and each metric of `learn` on `items`."
+    "How many of `items` are scored, and the loss and each metric of `learn` on them."
+    loader = validation_loader(learn.dls, items)
     with learn.no_bar(), learn.no_logging():
-        values = learn.validate(dl=validation_loader(learn.dls, items))
+        values = learn.validate(dl=loader)
     names = ["loss", *(metric.name for metric in learn.metrics)]
-    return {name: None if value is None else float(value) for name, value in zip(names, values, strict=True)}
+    figures = {name: None if value is None else float(value) for name, value in zip(names, values, strict=True)}
+    return {"items": len(loader.dataset), **figures}
