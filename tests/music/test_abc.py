@@ -59,6 +59,7 @@ def test_pitches(music, pitches):
         ("[CE]>[DF]", [(0, 60, 6), (0, 64, 6), (6, 62, 2), (6, 65, 2)]),
         ("C>|D", [(0, 60, 6), (6, 62, 2)]),
         ("C{g}>D", [(0, 60, 6), (6, 62, 2), (6, 79, 0.5)]),
+        ("C{ga}D", [(0, 60, 4), (3, 79, 0.5), (3.5, 81, 0.5), (4, 62, 4)]),
         ("(3C3/2z3/2E3/2 F", [(0, 60, 4), (8, 64, 4), (12, 65, 4)]),
         ("(3:2:2C3D3/2 (2EF", [(0, 60, 8), (8, 62, 4), (12, 64, 6), (18, 65, 6)]),
         ("[M:6/8](5::1C5 [M:3/4](5::1D5", [(0, 60, 12), (12, 62, 8)]),
@@ -114,6 +115,15 @@ def test_a_repeat_restores_the_tempo_and_ties_into_both_endings():
     played = score("|:C2-|1[Q:1/4=120]C2:|2C2|]", "M:2/4\nL:1/4\nQ:1/4=60\nK:C", repeats=True)
     assert in_steps(played) == [(0, 60, 16), (16, 60, 16)]
     assert played.tempos.tolist() == [[0, 1_000_000], [960, 500_000], [1920, 1_000_000]]
+
+
+def test_a_transposed_voice_has_the_key_that_sounds():
+    assert score("[V:a] D", "V:a transpose=-2\nK:D").key_signatures.tolist() == [[0, 0, 0]]
+
+
+def test_an_upbeat_has_its_own_metre_also_when_it_is_repeated():
+    for repeats in (False, True):
+        assert score("G/|c2|c3/2:|", repeats=repeats).metres.tolist() == [[0, 1, 8], [240, 2, 4]]
 
 
 def test_voices_keep_their_names_instruments_and_dynamics():

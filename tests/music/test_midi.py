@@ -1,6 +1,8 @@
+import io
 import os
 import struct
 
+import mido
 import numpy as np
 import pytest
 import symusic
@@ -10,9 +12,12 @@ from hypothesis import strategies as st
 from fastbunch import DataError, DataWarning
 from fastbunch.music import MusicItem, read_music
 from fastbunch.music.formats import pieces
+from fastbunch.music.formats.midi import parse_midi
+from fastbunch.music.formats.score import Score, as_table
+from fastbunch.music.formats.writing import write_midi
 from fastbunch.music.readers import read_scores
 from helpers import quietly, reasons
-from music.making import body, midi, raw_midi, tune
+from music.making import body, in_steps, midi, raw_midi, tune
 
 TWO_NOTES = [(0, 60, 4), (4, 62, 4)]
 
@@ -136,6 +141,68 @@ XG_ON, GS_RESET, GM2_ON = "00 f008 43104c00007e00f7", "00 f00a 41104212 40007f00
 def test_drum_channels(setup, channel, drums):
     item = read_scores(raw_midi(setup, f"00 9{channel:x}2440 02 2400 02 2640 02 2600"))[0]
     assert item.is_drum[item.time.argsort()].tolist() == drums
+
+
+PLAY = "00 923c40 04 3c00 00 3e40 04 3e00"
+
+
+@pytest.mark.parametrize(
+    ("chunks", "programs"),
+    [
+        pytest.param(["00 c228", PLAY], [40, 40], id="a chunk for the setup"),
+        pytest.param([PLAY, "00 c228"], [40, 40], id="a later chunk"),
+        pytest.param(["04 c228", f"00 c205 {PLAY}"], [5, 40], id="midway"),
+        pytest.param(["00 c328", PLAY], [0, 0], id="another channel"),
+        pytest.param(["00 ff210101 00 c228", PLAY], [0, 0], id="another port"),
+        pytest.param(["00 ff090141 00 c228", f"00 ff090142 {PLAY}"], [0, 0], id="another device"),
+        pytest.param([f"00 c228 {PLAY}", f"00 c205 {PLAY}"], [40, 40, 5, 5], id="each its own at one tick"),
+    ],
+)
+def test_a_program_belongs_to_its_channel(chunks, programs):
+    assert parse_midi(raw_midi(*chunks)).program.tolist() == programs
+
+
+def test_pedals_and_bends_belong_to_their_channel():
+    score = parse_midi(raw_midi("00 b2407f 02 e20050 04 b24000", PLAY, "00 923040 08 3000"))
+    assert score.pedals.tolist() == [[0, 6, 0], [0, 6, 1]] and score.bends.tolist() == [[2, 2048, 0]]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "notes"),
+    [
+        *(
+            pytest.param([f"00 903c40 00 4040 04 b0{n:x}00"], [(0, 60, 4), (0, 64, 4)], id=str(n))
+            for n in (120, 123, 127)
+        ),
+        pytest.param(["00 903c40 04 b07b00 00 903c40 02 3c00"], [(0, 60, 4), (4, 60, 2)], id="struck again"),
+        pytest.param(["00 903c40 08 3c00", "00 b07b00 04 7b00"], [(0, 60, 4)], id="from another chunk"),
+        pytest.param(["00 903c40 04 b17b00 00 b07900 04 803c00"], [(0, 60, 8)], id="other channel or control"),
+    ],
+)
+def test_all_notes_off_ends_notes(chunks, notes):
+    score = parse_midi(raw_midi(*chunks))
+    assert in_steps(score) == notes and not score.changes
+
+
+@pytest.mark.parametrize("n_pitched", [15, 17, 40])
+def test_each_written_program_has_its_own_port_and_channel(n_pitched):
+    tracks = [[0, 1], *([program, 0] for program in range(n_pitched)), [16, 1]]
+    band = Score(as_table([[n, 200, 40 + n, 80, n] for n in range(len(tracks))], 5), as_table(tracks, 2), 96)
+    data, programs = write_midi(band), {}
+    for chunk in mido.MidiFile(file=io.BytesIO(data)).tracks[1:]:
+        (port,) = (each.port for each in chunk if each.type == "midi_port")
+        (change,) = (each for each in chunk if each.type == "program_change")
+        assert {each.channel for each in chunk if each.type == "note_on"} == {change.channel}
+        programs[port, change.channel] = [change.program, change.channel == 9]
+    assert list(programs.values()) == tracks
+    assert parse_midi(data).notes.tolist() == band.notes.tolist() and parse_midi(data).tracks.tolist() == tracks
+
+
+def test_names_are_decoded_as_the_reader_was_told():
+    data = raw_midi(f"00 ff0305 {'Flûte'.encode('cp1252').hex()} {PLAY}")
+    assert read_scores(data, encoding="cp1252")[0].names == ("Flûte",)
+    with pytest.warns(DataWarning, match="replaced 1 damaged"):
+        assert read_scores(data, errors="raise")[0].names == ("Fl\ufffdte",)
 
 
 def test_merged_onsets_are_reported_but_a_loose_chord_is_not():

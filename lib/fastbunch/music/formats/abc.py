@@ -9,7 +9,6 @@ __all__ = ['split_abc', 'parse_abc']
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ...core.io.limits import Limits
 from ...core.io.report import DataError
@@ -24,7 +23,7 @@ from fastbunch.music.formats.abc_fields import (
     scaled,
     whole_number,
 )
-from .abc_voice import Member, Voice
+from .abc_voice import Member, Spelling, Voice
 from .score import DEFAULT_LIMITS, Score
 from .sheet import DYNAMICS, QUARTER, Bar, Part, metre_mark, perform, tempo_mark
 from ..notes import Remark
@@ -95,50 +94,29 @@ def _passes(text: str) -> frozenset[int]:
     spans = [[min(whole_number(end), 100) for end in span.split("-")] for span in text.lstrip("[").split(",")]
     return frozenset(number for span in spans for number in range(span[0], span[-1] + 1))
 
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #04675c5b
-class _Voices:
-    "The voices of a tune, and what its directives do to them."
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #2db59f65
+class _Tune:
+    "The voices of a tune, and what its fields do to them."
 
     def __init__(self) -> None:
         self.header = self.voice = Voice(unit=0)  # Fields go to the header until a voice starts
         self.declared: dict[str, dict[str, int | str]] = {}
         self.voices: dict[str, Voice] = {}
         self.macros: dict[str, str] = {}
-        self.in_body, self.bangs_break, self.order, self.tempo = False, False, "", ""
+        self.in_body = False
+        self.breaks_at_bang = False  # `!` is a line break, and never a decoration
+        self.order = self.tempo = ""  # The header's `P:` and `Q:`
         self.label = ""  # The last `P:` of the body
 
     def enter(self, name: str) -> Voice:
         if name not in self.voices:
-            header, settings = self.header, {"name": name} | self.header.settings | self.declared.setdefault(name, {})
-            bars = [Bar(marks=list(header.bars[0].marks))]
-            self.voices[name] = replace(
-                header, settings=settings, bars=bars, accidentals={}, tied={}, tuplets=[], labels=[]
-            )
+            header = self.header
+            settings = {"name": name} | header.settings | self.declared.setdefault(name, {})
+            bar = Bar(marks=list(header.bars[0].marks))
+            self.voices[name] = Voice(Spelling(header.spelling.key, settings), header.unit, header.metre, bars=[bar])
+            self.voices[name].mark_key()
         self.voice = self.voices[name]
         return self.voice
-
-    def _directive(self, name: str = "", what: str = "", *values: str) -> None:
-        settings = self.voice.settings if self.in_body or not self.declared else next(reversed(self.declared.values()))
-        numbers = [int(value) for value in values if re.fullmatch(r"[-+]?\d{1,3}", value)]
-        if name == "linebreak":
-            self.bangs_break = "!" in (what, *values)
-        elif name == "propagate-accidentals" or (name, what) in (("MIDI", "nobarlines"), ("MIDI", "barlines")):
-            self.voice.settings["propagate-accidentals"] = "not" if what == "nobarlines" else what
-        elif name == "MIDI" and numbers and what == "program":
-            settings["program"] = numbers[-1] % 128
-        elif name == "MIDI" and numbers and what == "channel":
-            settings["is_drum"] = numbers[0] == 10
-        elif name == "MIDI" and numbers and what in ("transpose", "rtranspose"):
-            settings["midi-transpose"] = numbers[0] + int(settings.get("midi-transpose", 0)) * (what == "rtranspose")
-        elif name == "MIDI" and what == "voice" and (found := re.search(r"instrument (\d{1,3})", " ".join(values))):
-            own = (
-                self.voices[values[0]].settings if values[0] in self.voices else self.declared.get(values[0], settings)
-            )
-            own["program"] = (int(found[1]) - 1) % 128
-
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #a24ff431
-class _Fields(_Voices):
-    "Reads the fields."
 
     def field(self, letter: str, text: str) -> None:
         voice, marks = self.voice, self.voice.bars[-1].marks
@@ -158,119 +136,155 @@ class _Fields(_Voices):
         elif letter == "P" and re.fullmatch(r"[A-Z]\b.*", text):
             self.label = text[0]
         elif letter == "V" and text:
-            name, rest = [*text.split(maxsplit=1), ""][:2]
-            (self.enter(name).settings if self.in_body else self.declared.setdefault(name, {})).update(
-                parse_settings(rest)
-            )
-        elif letter == "m" and (name := text.partition("=")[0].strip()) and len(self.macros) < 100:
-            self.macros[name[:31]] = text.partition("=")[2].strip()[:200]  # The standard's own limits
+            name = text.split()[0]
+            settings = self.enter(name).settings if self.in_body else self.declared.setdefault(name, {})
+            settings.update(parse_settings(text.removeprefix(name)))
+        elif letter == "m":
+            name, _, expansion = map(str.strip, text.partition("="))
+            if name and len(self.macros) < 100:
+                self.macros[name[:31]] = expansion[:200]  # The standard's own limits
         elif letter == "I":
             self._directive(*text.replace("=", " ").split())
+        if letter in "KVI" and self.voice is not self.header:  # Each of them can transpose
+            self.voice.mark_key()
 
     def _key(self, text: str) -> None:
         voice = self.voice
         voice.settings.update(parse_settings(text))
         if key := parse_key(text):
-            voice.key, voice.accidentals = key, {}
-            if abs(key.sharps) <= 7:
-                voice.bars[-1].marks.append((voice.now, "key_signatures", (key.sharps, int(key.is_minor))))
+            voice.spelling.key = key
+            voice.spelling.accidentals = {}
         if not self.in_body:
             is_short = voice.metre is not None and 4 * voice.metre[0] < 3 * voice.metre[1]
-            voice.unit, self.in_body = voice.unit or QUARTER // (4 if is_short else 2), True
+            voice.unit = voice.unit or QUARTER // (4 if is_short else 2)
+            self.in_body = True
             self.field("Q", self.tempo)
 
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #5cdf57fd
-class _Symbols(_Fields):
-    "Reads the symbols between the notes."
+    def _directive(self, name: str = "", what: str = "", *values: str) -> None:
+        settings = self.voice.settings if self.in_body or not self.declared else next(reversed(self.declared.values()))
+        numbers = [int(value) for value in values if re.fullmatch(r"[-+]?\d{1,3}", value)]
+        if name == "linebreak":
+            self.breaks_at_bang = "!" in (what, *values)
+        elif name == "propagate-accidentals" or (name, what) in (("MIDI", "nobarlines"), ("MIDI", "barlines")):
+            self.voice.settings["propagate-accidentals"] = "not" if what == "nobarlines" else what
+        elif name != "MIDI" or not numbers:
+            return
+        elif what == "program":
+            settings["program"] = numbers[-1] % 128
+        elif what == "channel":
+            settings["is_drum"] = numbers[0] == 10
+        elif what == "transpose":
+            settings["midi-transpose"] = numbers[0]
+        elif what == "rtranspose":
+            settings["midi-transpose"] = numbers[0] + int(settings.get("midi-transpose", 0))
+        elif what == "voice" and (found := re.search(r"instrument (\d{1,3})", " ".join(values))):
+            named = values[0]
+            settings = self.voices[named].settings if named in self.voices else self.declared.get(named, settings)
+            settings["program"] = (int(found[1]) - 1) % 128
 
-    def __init__(self, limits: Limits) -> None:
-        super().__init__()
-        self.limits = limits
+# %% ../../../../nbs/api/music/formats/07_abc.ipynb #52fcc986
+class _MusicReader:
+    "Reads lines of music into the voices of `tune`."
+
+    def __init__(self, tune: _Tune, limits: Limits) -> None:
+        self.tune, self.limits = tune, limits
         self.chord: list[Member] | None = None
         self.in_grace = False
         self.unknown: Counter[str] = Counter()
 
-    def close(self, length: str = "") -> None:
+    def read(self, line: str) -> None:
+        tune = self.tune
+        line = expand_macros(line, tune.macros, self.limits) if tune.macros else line
+        for found in _SYMBOL.finditer(line.replace("!", " ") if tune.breaks_at_bang else line):
+            kind = found.lastgroup
+            if kind == "silent" or kind == "break":
+                continue
+            if kind == "field":
+                self.close_chord()
+                tune.field(found[0][1], found[0][3:-1].strip())
+                continue
+            voice = tune.voice if tune.voice is not tune.header else tune.enter(next(iter(tune.declared), "1"))
+            if tune.label and kind in ("note", "rest", "open") and tune.label not in dict(voice.labels[-1:]):
+                voice.label(tune.label)
+            if kind == "note":
+                self._note(voice, *found.group(2, 3, 4, 5, 6))
+            elif kind == "bar":
+                self._bar_line(voice, found[0])
+            elif kind == "decoration":
+                self._decoration(voice, found[0], following=found.string[found.end() : found.end() + 9])
+            else:
+                self._sign(voice, str(kind), found[0])
+
+    def close_chord(self, length: str = "") -> None:
         if self.chord:
-            self.voice.add(self.chord, scaled(self.chord[0][1].length, length))
+            self.tune.voice.add(self.chord, scaled(self.chord[0][1].length, length))
         self.chord = None
 
-    def _symbol(self, voice: Voice, kind: str, text: str) -> None:
-        if kind == "bar":
-            if self.chord is not None or self.in_grace:
-                self.unknown["{" if self.in_grace else "["] += 1
-                self.close()
-            self.in_grace, line = False, text.strip(".: ")
-            closes = len(text.lstrip(".")) - len(text.lstrip(".:")) if line else 1
-            voice.bar_line(closes, len(line) > 1 and line != "[|]", text.endswith(":"))
-        elif kind == "rest" and not self.in_grace and self.chord is None:
-            numerator, denominator = voice.metre or (4, 4)
-            voice.add([], scaled(voice.unit if text[0].islower() else 4 * QUARTER * numerator // denominator, text[1:]))
-        elif kind == "tie" and self.chord:
-            self.chord[-1][1].leads_on = True
-        elif kind == "tie" and not self.in_grace:
-            voice.tie()
-        elif kind == "broken" and not self.in_grace:
-            voice.broken(text)
-        elif kind == "tuplet" and not self.in_grace:
-            voice.tuplet(*map(whole_number, [*text[1:].split(":"), "", ""][:3]))
+    def _note(self, voice: Voice, accidental: str, microtone: str, letter: str, octaves: str, length: str) -> None:
+        if microtone:  # Read as the whole accidental
+            self.unknown[accidental + microtone] += 1
+        member = voice.note(accidental, letter, octaves, length)
+        if self.in_grace:
+            voice.grace(member[1])
+        elif self.chord is not None:
+            self.chord.append(member)
+        else:
+            voice.add([member], member[1].length)
+
+    def _bar_line(self, voice: Voice, text: str) -> None:
+        if self.chord is not None or self.in_grace:
+            self.unknown["{" if self.in_grace else "["] += 1
+            self.close_chord()
+            self.in_grace = False
+        line = text.strip(".: ")
+        closes = len(text.lstrip(".")) - len(text.lstrip(".:")) if line else 1
+        voice.bar_line(closes, is_double=len(line) > 1 and line != "[|]", opens=text.endswith(":"))
+
+    def _decoration(self, voice: Voice, text: str, following: str) -> None:
+        name = text.strip("!+")
+        if name in DYNAMICS:
+            voice.velocity = DYNAMICS[name]
+        elif sign := _JUMPS.get(name) or _JUMPS.get(name[:4]):
+            voice.sign(sign, before_bar_line=following.lstrip().startswith(("|", ":", "[|")))
+        elif text[0] == "+" and _OLD_CHORD.match(name):
+            length = re.split(r"[^\d/]", following)[0]
+            self.read(f"[{name}]{length}")
+
+    def _sign(self, voice: Voice, kind: str, text: str) -> None:
+        if text[0] in "{}":
+            self.in_grace = text != "}"
         elif kind == "ending":
             voice.ending(_passes(text))
-        elif text[0] in "{}":
-            self.in_grace = text != "}"
-        elif kind in ("open", "close") and not self.in_grace:
-            self.close(text[1:])
-            self.chord = [] if kind == "open" else None
         elif text == "(&":
             raise DataError("has an overlay of several bars, `(&`, which is not ABC 2.1; write it as a voice")
         elif kind == "overlay":
             voice.overlay()
         elif kind == "unknown":
             self.unknown[text[0]] += 1
-
-# %% ../../../../nbs/api/music/formats/07_abc.ipynb #12960a13
-class _Tune(_Symbols):
-    "Reads the lines of music."
-
-    def music(self, line: str) -> None:
-        line = expand_macros(line, self.macros, self.limits) if self.macros else line
-        for found in _SYMBOL.finditer(line.replace("!", " ") if self.bangs_break else line):
-            if (kind := found.lastgroup) == "silent" or kind == "break":
-                continue
-            if kind == "field":
-                self.close()
-                self.field(found[0][1], found[0][3:-1].strip())
-                continue
-            voice = self.voice if self.voice is not self.header else self.enter(next(iter(self.declared), "1"))
-            if self.label and kind in ("note", "rest", "open") and self.label not in dict(voice.labels[-1:]):
-                voice.label(self.label)
-            if kind != "note":
-                self._decoration(voice, found) if kind == "decoration" else self._symbol(voice, str(kind), found[0])
-                continue
-            if found[3]:
-                self.unknown[found[2] + found[3]] += 1  # A microtone, read as the whole accidental
-            member = voice.note(found[2], found[4], found[5], found[6])
-            if self.in_grace:
-                voice.grace(member[1])
-            elif self.chord is not None:
-                self.chord.append(member)
-            else:
-                voice.add([member], member[1].length)
-
-    def _decoration(self, voice: Voice, found: re.Match[str]) -> None:
-        name = found[0].strip("!+")
-        if name in DYNAMICS:
-            voice.velocity = DYNAMICS[name]
-        elif sign := _JUMPS.get(name) or _JUMPS.get(name[:4]):
-            voice.sign(sign, found.string[found.end() : found.end() + 9].lstrip().startswith(("|", ":", "[|")))
-        elif found[0][0] == "+" and _OLD_CHORD.match(name):
-            length = re.match(r"[\d/]*", found.string[found.end() : found.end() + 9])
-            self.music(f"[{name}]{length[0] if length else ''}")
+        elif kind == "tie" and self.chord:
+            self.chord[-1][1].leads_on = True
+        elif self.in_grace:
+            return
+        elif kind == "rest" and self.chord is None:
+            numerator, denominator = voice.metre or (4, 4)
+            unit = voice.unit if text[0].islower() else 4 * QUARTER * numerator // denominator
+            voice.add([], scaled(unit, text[1:]))
+        elif kind == "tie":
+            voice.tie()
+        elif kind == "broken":
+            voice.broken(text)
+        elif kind == "tuplet":
+            p, q, r, *_ = *text[1:].split(":"), "", ""
+            voice.tuplet(whole_number(p), whole_number(q), whole_number(r))
+        elif kind in ("open", "close"):
+            self.close_chord(text[1:])
+            self.chord = [] if kind == "open" else None
 
 # %% ../../../../nbs/api/music/formats/07_abc.ipynb #814eb5db
 def _part(voice: Voice, order: str) -> Part:
     voice.bar_line()
-    settings, kinds = voice.settings, sorted({note.track for bar in voice.bars for note in bar.notes}) or [False]
+    settings = voice.settings
+    kinds = sorted({note.track for bar in voice.bars for note in bar.notes}) or [False]
     tracks = {is_drum: (settings.get("program", 0), is_drum, settings["name"]) for is_drum in kinds}
     starts = [*(start for _, start in voice.labels), len(voice.bars)]
     spans: dict[str, list[range]] = {}
@@ -283,7 +297,8 @@ def _part(voice: Voice, order: str) -> Part:
 
 def parse_abc(text: str, *, repeats: bool = False, limits: Limits = DEFAULT_LIMITS) -> Score:
     "The score of one ABC tune, with a track for each voice."
-    tune, has_ended = _Tune(limits), False
+    tune, has_ended = _Tune(), False
+    reader = _MusicReader(tune, limits)
     changes: dict[str, None] = {}
     for lines in _paragraphs(text):
         if has_ended and not _is_music(lines):
@@ -292,20 +307,20 @@ def parse_abc(text: str, *, repeats: bool = False, limits: Limits = DEFAULT_LIMI
             continue
         for line in lines:
             if found := _FIELD.match(line):
-                tune.close()
+                reader.close_chord()
                 tune.field(found[1], found[2].strip())
             elif tune.in_body:
-                tune.music(line)
+                reader.read(line)
                 if has_ended:
                     changes[Remark("read on after an empty line, which should end a tune")] = None
             elif "|" in line:
                 changes[Remark("passed over music before the K: line")] = None
         has_ended = bool(tune.voices)
-    tune.close()
+    reader.close_chord()
     if not tune.in_body:
         raise DataError("not an ABC tune: it has no K: line")
-    if tune.unknown:
-        signs = ", ".join(map(repr, list(tune.unknown)[:5]))
+    if reader.unknown:
+        signs = ", ".join(map(repr, list(reader.unknown)[:5]))
         changes[Remark(f"passed over signs that are out of place or not ABC 2.1: {signs}")] = None
     order = parse_parts(tune.order, limits) if repeats else ""
     parts = [_part(tune.voices[name], order) for name in tune.declared if name in tune.voices]

@@ -58,6 +58,7 @@ def parse_tempo(text: str, unit: int) -> float:
 # %% ../../../../nbs/api/music/formats/05_abc_fields.ipynb #4dd54c0d
 ACCIDENTALS = {"^^": 2, "^": 1, "=": 0, "_": -1, "__": -2}
 _FIFTHS = "FCGDAEB"
+_TONIC_SIGNS = {"": 0, "#": 7, "♯": 7, "b": -7, "♭": -7}  # The sharps that each adds
 _MODES = {"maj": 0, "ion": 0, "min": -3, "m": -3, "aeo": -3, "mix": -1, "dor": -2, "phr": -4, "lyd": 1, "loc": -5}
 _MODE = rf"(?i:{'|'.join(name for name in _MODES if name != 'm')})[a-zA-Z]*|[mM](?![a-z=])"
 _KEY = re.compile(rf"([A-G]|[a-g](?![a-z]{{2}}|[=l]))([#b♯♭]?)(?:\s*({_MODE}))?")
@@ -82,7 +83,7 @@ def parse_key(text: str) -> Key | None:
         sharps = 2
     elif found := _KEY.match(text):
         mode = (found[3] or "maj")[:3].lower()
-        sharps = _FIFTHS.index(found[1].upper()) - 1 + _MODES[mode] + 7 * ((found[2] in "#♯") - (found[2] in "b♭"))
+        sharps = _FIFTHS.index(found[1].upper()) - 1 + _MODES[mode] + _TONIC_SIGNS[found[2]]
         words = text[found.end() :].split()
         if text[found.end() :][:1].isalpha():
             raise DataError(f"has the unknown key {text[:20]!r}")
@@ -123,7 +124,8 @@ def parse_parts(text: str, limits: Limits = DEFAULT_LIMITS) -> str:
         if sign == "(":
             groups.append("")
         elif sign != ")" or len(groups) > 1:
-            letters, times = groups.pop() if sign == ")" else sign, whole_number(count or "1")
+            letters = groups.pop() if sign == ")" else sign
+            times = whole_number(count or "1")
             limits.check(PIECE_STEPS, sum(map(len, groups)) + len(letters) * times, "its P: line plays {} parts")
             groups[-1] += letters * times
     return "".join(groups)
@@ -148,7 +150,8 @@ def expand_macros(line: str, macros: dict[str, str], limits: Limits = DEFAULT_LI
         if not found.lastindex:
             return found[0]
         name = names[found.lastindex - 1]
-        limits.check(PIECE_STEPS, size := size + len(macros[name]), "its macros make a line of {} characters")
+        size += len(macros[name])
+        limits.check(PIECE_STEPS, size, "its macros make a line of {} characters")
         if "n" not in name:
             return macros[name]
         note = found[0][name.index("n") : len(found[0]) - len(name) + name.index("n") + 1]

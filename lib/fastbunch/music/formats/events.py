@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['TIME', 'STATUS', 'A', 'B', 'CHUNK', 'IS_DRUM', 'DURATION', 'TRACK', 'RELEASE', 'PRESS', 'CONTROL', 'PROGRAM', 'BEND',
-           'SYSTEM', 'SYSEX', 'META', 'NAME', 'LYRIC', 'PORT', 'END', 'TEMPO', 'METRE', 'KEY', 'HIGH_BYTES',
-           'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK', 'SWITCHES', 'LAST_TIME', 'decode_events', 'pair_presses',
-           'deal_tracks', 'by_track']
+           'SYSTEM', 'SYSEX', 'META', 'NAME', 'LYRIC', 'DEVICE', 'PORT', 'END', 'TEMPO', 'METRE', 'KEY', 'ORPHAN',
+           'ALL_SOUND_OFF', 'ALL_NOTES_OFF', 'HIGH_BYTES', 'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK',
+           'DRUM_SWITCHES', 'NOTE_ENDERS', 'LAST_TIME', 'decode_events', 'pair_presses', 'deal_tracks', 'by_track']
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #e03e70e5
 from typing import Any
@@ -19,9 +19,13 @@ from ...core.data.kernels import kernel
 TIME, STATUS, A, B, CHUNK, IS_DRUM, DURATION, TRACK = range(8)
 RELEASE, PRESS, CONTROL, PROGRAM, BEND, SYSTEM = 0x8, 0x9, 0xB, 0xC, 0xE, 0xF  # The high half of a status
 SYSEX, META = 0xF0, 0x100
-NAME, LYRIC, PORT, END, TEMPO, METRE, KEY = (META + kind for kind in (0x03, 0x05, 0x21, 0x2F, 0x51, 0x58, 0x59))
-# What `decode_events` tells beside the events. `SWITCHES` counts the messages that could turn drums on or off.
-HIGH_BYTES, LONG_DELAYS, CUT_EVENTS, DAMAGED_CHUNK, SWITCHES, LAST_TIME = range(6)
+NAME, LYRIC, DEVICE, PORT, END, TEMPO, METRE, KEY = (
+    META + kind for kind in (0x03, 0x05, 0x09, 0x21, 0x2F, 0x51, 0x58, 0x59)
+)
+ORPHAN = -2  # As a `TRACK`: the chunk has no notes on this event's channel
+ALL_SOUND_OFF, ALL_NOTES_OFF = 120, 123  # Controls. Those above 123 change the mode, which ends notes too.
+# What `decode_events` tells beside the events: counts, the number of a damaged chunk, and the last time.
+HIGH_BYTES, LONG_DELAYS, CUT_EVENTS, DAMAGED_CHUNK, DRUM_SWITCHES, NOTE_ENDERS, LAST_TIME = range(7)
 
 
 @kernel(inline="always")
@@ -37,8 +41,9 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #2517f1d8
 @kernel
 def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(6,)`."
-    events, facts, n = np.empty((len(data) // 2 + 1, 8), np.int32), np.zeros(6, np.int64), 0
+    "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(7,)`."
+    events = np.empty((len(data) // 2 + 1, 8), np.int32)
+    facts, n = np.zeros(7, np.int64), 0
     time: Any  # numba takes Python's integers and NumPy's for the same
     running: Any
     a: Any
@@ -52,7 +57,9 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
             if after >= end:
                 break
             facts[LONG_DELAYS] += after - at > 4
-            time, status, at, a, b = time + delay, np.int64(data[after]), after + 1, 0, 0
+            time += delay
+            status, at = np.int64(data[after]), after + 1
+            a = b = 0
             if status < 0x80:
                 status, at = running, after
             if status == 0:
@@ -69,7 +76,8 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
                 at += 2 if status == 0xF2 else 1 if status == 0xF1 or status == 0xF3 else 0
                 continue
             else:
-                size, running = 1 if status >> 5 == 6 else 2, status
+                running = status
+                size = 1 if 0xC0 <= status < 0xE0 else 2  # Programs and channel pressure have one byte
                 if at + size <= end:
                     a, b = np.int64(data[at]), np.int64(data[at + size - 1])
                     facts[HIGH_BYTES] += (a | b) > 127
@@ -83,8 +91,10 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
             events[n, TIME], events[n, STATUS], events[n, A], events[n, B] = time, status, a, b
             events[n, CHUNK], events[n, IS_DRUM] = chunk, status < SYSEX and status & 15 == 9
             events[n, DURATION], events[n, TRACK] = -1, -1
-            facts[SWITCHES] += status == SYSEX or (status >> 4 == CONTROL and a == 0 and b >= 120)
-            facts[LAST_TIME], n = max(facts[LAST_TIME], time), n + 1
+            facts[DRUM_SWITCHES] += status == SYSEX or (status >> 4 == CONTROL and a == 0 and b >= 120)
+            facts[NOTE_ENDERS] += status >> 4 == CONTROL and (a == ALL_SOUND_OFF or a >= ALL_NOTES_OFF)
+            facts[LAST_TIME] = max(facts[LAST_TIME], time)
+            n += 1
     return events[:n], facts
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #673324b4
@@ -104,10 +114,13 @@ def pair_presses(events: np.ndarray) -> int:
             kind, key = events[i, STATUS] >> 4, (events[i, STATUS] & 15) << 7 | events[i, A] & 127
             if kind == RELEASE and first[key] >= 0:
                 press = first[key]
-                events[press, DURATION], first[key] = events[i, TIME] - events[press, TIME], link[press]
-                n_lost -= 1 - is_queue
+                events[press, DURATION] = events[i, TIME] - events[press, TIME]
+                first[key] = link[press]
+                if not is_queue:
+                    n_lost -= 1
             elif kind == PRESS and not is_queue:
-                overlaps, n_lost = overlaps or first[key] >= 0, n_lost + 1
+                overlaps = overlaps or first[key] >= 0
+                n_lost += 1
                 link[i], first[key] = first[key], i
             elif kind == PRESS and events[i, DURATION] >= 0:
                 if first[key] < 0:
@@ -117,37 +130,74 @@ def pair_presses(events: np.ndarray) -> int:
                 link[i], last[key] = -1, i
     return n_lost
 
-# %% ../../../../nbs/api/music/formats/01_events.ipynb #53bb65d3
+# %% ../../../../nbs/api/music/formats/01_events.ipynb #a68bf051
+@kernel(inline="always")
+def _channel_time(port: Any, channel: Any, time: Any) -> Any:
+    "A key that sorts events by their port and channel, and then by time."
+    return (np.int64(port) << 4 | channel) << 32 | time
+
+
 @kernel
-def deal_tracks(events: np.ndarray) -> np.ndarray:
-    "Fill in the `TRACK` of `events` `(n, 8)`. Returns the program, drum flag and chunk of each track, `(tracks, 3)`."
-    tracks, n_tracks, start = np.empty((len(events), 3), np.int32), 0, 0
+def _program_changes(events: np.ndarray, ports: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "The rising `_channel_time` of each program change, and its row of `events`."
+    keys, rows, n = np.empty(len(events), np.int64), np.empty(len(events), np.int64), 0
+    for i in range(len(events)):
+        if events[i, STATUS] >> 4 == PROGRAM:
+            keys[n] = _channel_time(ports[events[i, CHUNK]], events[i, STATUS] & 15, events[i, TIME])
+            rows[n] = i
+            n += 1
+    order = np.argsort(keys[:n], kind="mergesort")
+    return keys[order], rows[order]
+
+
+@kernel
+def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
+    "Fill in the `TRACK` of `events` `(n, 8)`. Returns the program, drum flag, chunk and channel of each track."
+    tracks, n_tracks, start = np.empty((len(events), 4), np.int32), 0, 0
     opened, numbers = np.empty(4096, np.int32), np.empty(4096, np.int32)  # By channel, program and drum flag
-    programs, waiting = np.empty(16, np.int64), np.empty(16, np.int64)
+    programs, waiting, due = np.empty(16, np.int64), np.empty(16, np.int64), np.empty(16, np.int64)  # By channel
+    change_keys, change_rows = _program_changes(events, ports)
     while start < len(events):
+        chunk = events[start, CHUNK]
         stop, low, high = start, 4096, 0
         opened.fill(len(events))
         programs.fill(0)
         waiting.fill(-1)
-        while stop < len(events) and events[stop, CHUNK] == events[start, CHUNK]:
+        due.fill(0)
+        while stop < len(events) and events[stop, CHUNK] == chunk:
             status, is_lyric = events[stop, STATUS], events[stop, STATUS] == LYRIC
             channel = 15 if is_lyric else status & 15
+            now = _channel_time(ports[chunk], channel, events[stop, TIME])
+            if status < SYSEX and now >= due[channel]:  # Another chunk may have changed the program
+                after = np.searchsorted(change_keys, now + 1)
+                due[channel] = change_keys[after] if after < len(change_keys) else 2**62
+                while after and change_keys[after - 1] == now and events[change_rows[after - 1], CHUNK] == chunk:
+                    after -= 1  # This chunk's changes at this tick are still to come
+                if after and change_keys[after - 1] >> 32 == now >> 32:
+                    if events[change_rows[after - 1], CHUNK] != chunk:
+                        programs[channel] = events[change_rows[after - 1], A]
             if status >> 4 == PROGRAM:
                 programs[channel] = events[stop, A]
             elif status >> 4 == PRESS or status >> 4 == CONTROL or status >> 4 == BEND or is_lyric:
                 key = channel << 8 | programs[channel] << 1 | events[stop, IS_DRUM]
                 events[stop, TRACK] = key
                 if status >> 4 == PRESS or (is_lyric and events[stop, B] > 0):
-                    opened[key], low, high = min(opened[key], stop), min(low, key), max(high, key)
+                    opened[key] = min(opened[key], stop)
+                    low, high = min(low, key), max(high, key)
             stop += 1
+        played = 0  # A bit for each channel
         for key in range(low, high + 1):
             if opened[key] < stop:
+                played |= 1 << (key >> 8)
                 tracks[n_tracks, 0], tracks[n_tracks, 1] = key >> 1 & 127, key & 1
-                tracks[n_tracks, 2], numbers[key] = events[start, CHUNK], n_tracks
+                tracks[n_tracks, 2], tracks[n_tracks, 3] = chunk, key >> 8
+                numbers[key] = n_tracks
                 n_tracks += 1
         for i in range(stop - 1, start - 1, -1):
             key = events[i, TRACK]
-            if key >= 0:
+            if key >= 0 and not played >> (key >> 8) & 1:
+                events[i, TRACK] = ORPHAN
+            elif key >= 0:
                 if opened[key] == i:
                     waiting[key >> 8] = numbers[key]
                 events[i, TRACK] = numbers[key] if opened[key] <= i else waiting[key >> 8]
@@ -170,5 +220,6 @@ def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
         track = events[i, TRACK]
         at = places[track]
         rows[at, 0], rows[at, 1], rows[at, 2] = events[i, TIME], events[i, DURATION], events[i, A]
-        rows[at, 3], rows[at, 4], places[track] = events[i, B], track, at + 1
+        rows[at, 3], rows[at, 4] = events[i, B], track
+        places[track] += 1
     return rows

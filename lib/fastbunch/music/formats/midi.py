@@ -8,19 +8,24 @@ __all__ = ['is_midi', 'parse_midi']
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #6e6fd74d
 import re
 import struct
-from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from ...core.io.context import ReadContext
 from ...core.io.decoding import decode_text
 from ...core.io.report import DataError
+from ...core.io.sources import Source
 from fastbunch.music.formats.events import (
+    ALL_NOTES_OFF,
+    ALL_SOUND_OFF,
     BEND,
     CHUNK,
     CONTROL,
     CUT_EVENTS,
     DAMAGED_CHUNK,
+    DEVICE,
+    DRUM_SWITCHES,
+    DURATION,
     HIGH_BYTES,
     IS_DRUM,
     KEY,
@@ -28,15 +33,16 @@ from fastbunch.music.formats.events import (
     LONG_DELAYS,
     METRE,
     NAME,
+    NOTE_ENDERS,
+    ORPHAN,
     PORT,
     PRESS,
     STATUS,
-    SWITCHES,
     SYSEX,
     TEMPO,
     TIME,
+    TRACK,
     A,
-    B,
     by_track,
     deal_tracks,
     decode_events,
@@ -99,7 +105,8 @@ def _outline(data: bytes) -> tuple[int, list[tuple[int, int]], tuple[str, ...]]:
             if at + 8 > len(data) or (real := _track_end(data, at + 8, end)) is None:
                 raise DataError(f"the file is cut off in track {len(bounds) + 1}")
             bounds.append((at + 8, real))
-            at, n_wrong = real, n_wrong + (real != end)
+            n_wrong += real != end
+            at = real
         elif name.isalnum() and name != b"MThd" and end <= len(data):  # The standard says to pass over other chunks
             at = end
         elif len(bounds) >= n_stated or (at := data.find(b"MTrk", at)) < 0:  # Padding, or a second file
@@ -111,15 +118,29 @@ def _outline(data: bytes) -> tuple[int, list[tuple[int, int]], tuple[str, ...]]:
         changes += (f"has only {len(bounds)} of the {n_stated} tracks that its header counts",)
     return division, bounds, changes
 
+# %% ../../../../nbs/api/music/formats/02_midi.ipynb #a423ae7e
+def _channels(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
+    "The channel of each event, counted through all ports, or -1 if it has none."
+    return np.where(events[:, STATUS] < SYSEX, ports[events[:, CHUNK]] * 16 + events[:, STATUS] % 16, -1)
+
+
+def _end_notes(events: np.ndarray, ports: np.ndarray) -> int:
+    "Cut each note at the next *all notes off* of its channel. Returns how many notes still have no end."
+    kinds, keys = events[:, STATUS] >> 4, _channels(events, ports) << 32 | events[:, TIME]
+    is_ender = (kinds == CONTROL) & ((events[:, A] == ALL_SOUND_OFF) | (events[:, A] >= ALL_NOTES_OFF))
+    enders = np.r_[np.sort(keys[is_ender]), 2**62]
+    presses = np.flatnonzero(kinds == PRESS)
+    room = enders[enders.searchsorted(keys[presses], side="right")] - keys[presses]
+    durations = events[presses, DURATION]
+    is_cut = (room <= LAST_TICK) & ((durations < 0) | (durations > room))  # Another channel's is further off
+    events[presses[is_cut], DURATION] = room[is_cut]
+    return int(np.count_nonzero(events[presses, DURATION] < 0))
+
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #67431bcb
-_GS, _GS_PART = (
-    re.compile(rb"\x41.\x42\x12", re.DOTALL),
-    re.compile(rb"\x41.\x42\x12\x40([\x10-\x1f])\x15(.)", re.DOTALL),
-)
-_XG, _XG_PART = (
-    re.compile(rb"\x43[\x10-\x1f]\x4c"),
-    re.compile(rb"\x43[\x10-\x1f]\x4c\x08([\0-\x0f])([\1\7])(.)", re.DOTALL),
-)
+_GS = re.compile(rb"\x41.\x42\x12", re.DOTALL)
+_GS_PART = re.compile(rb"\x41.\x42\x12\x40([\x10-\x1f])\x15(.)", re.DOTALL)
+_XG = re.compile(rb"\x43[\x10-\x1f]\x4c")
+_XG_PART = re.compile(rb"\x43[\x10-\x1f]\x4c\x08([\0-\x0f])([\x01\x07])(.)", re.DOTALL)
 _GM2 = re.compile(rb"\x7e.\x09\x03", re.DOTALL)
 _GS_CHANNELS = (9, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15)
 
@@ -127,9 +148,8 @@ _GS_CHANNELS = (9, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15)
 def _switches(data: bytes, events: np.ndarray) -> list[tuple[int, int, int, bool]]:
     "The time, chunk and channel of each message that turns drums on or off, and which it does, in order of time."
     status = events[:, STATUS].copy()
-    rows = events.compress((status == SYSEX) | (status >> 4 == CONTROL) & (events[:, A] == 0), axis=0)[
-        :, : CHUNK + 1
-    ].tolist()
+    could_switch = (status == SYSEX) | (status >> 4 == CONTROL) & (events[:, A] == 0)
+    rows = events[could_switch, : CHUNK + 1].tolist()
     messages = [data[a : a + b] if kind == SYSEX else b"" for _, kind, a, b, _ in rows]
     is_gs, is_xg, is_gm2 = (any(map(maker.match, messages)) for maker in (_GS, _XG, _GM2))
     kits = ((126, 127) if is_xg or not is_gs else ()) + ((120,) if is_gm2 or not is_gs else ())
@@ -147,18 +167,16 @@ def _switches(data: bytes, events: np.ndarray) -> list[tuple[int, int, int, bool
     return sorted(found, key=lambda switch: switch[0])
 
 
-def _mark_drums(data: bytes, events: np.ndarray) -> None:
+def _mark_drums(data: bytes, events: np.ndarray, ports: np.ndarray) -> None:
     if not (switches := _switches(data, events)):
         return
-    ports = np.zeros(events[-1, CHUNK] + 1, np.int64)
-    for start, chunk in events[(events[:, STATUS] == PORT) & (events[:, B] > 0)][:, [A, CHUNK]].tolist():
-        ports[chunk] = data[start]
-    parts = np.where(events[:, STATUS] < SYSEX, ports[events[:, CHUNK]] * 16 + events[:, STATUS] % 16, -1)
-    times, chunks, channels, states = np.array(switches, np.int64).T
-    for part in np.unique(switched := ports[chunks] * 16 + channels):
-        rows, own = np.flatnonzero(parts == part), switched == part
+    times, chunks, switched, states = np.array(switches, np.int64).T
+    switched += 16 * ports[chunks]
+    channels = _channels(events, ports)
+    for channel in np.unique(switched):
+        rows, own = np.flatnonzero(channels == channel), switched == channel
         latest = times[own].searchsorted(events[rows, TIME], side="right")
-        events[rows, IS_DRUM] = np.r_[part % 16 == 9, states[own]][latest]
+        events[rows, IS_DRUM] = np.r_[channel % 16 == 9, states[own]][latest]
 
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #6bb3dd2b
 _FINE_TICKS = 960
@@ -176,75 +194,116 @@ def _smpte_to_beats(ticks: np.ndarray, division: int, marks: list[tuple[int, ...
     span = np.maximum(np.searchsorted(starts, ticks, side="right") - 1, 0)
     return np.rint(passed[span] + (ticks - starts[span]) * rates[span])
 
-# %% ../../../../nbs/api/music/formats/02_midi.ipynb #652529b2
-def _marks(data: bytes, events: np.ndarray) -> tuple[dict[int, list[tuple[int, ...]]], dict[int, bytes]]:
-    "The rows of the tempos, metres and keys in order of time, and the name of each chunk."
+# %% ../../../../nbs/api/music/formats/02_midi.ipynb #40fc4fdf
+class _Meta(NamedTuple):
+    "What the meta events of a file say."
+
+    marks: dict[int, list[tuple[int, ...]]]  # The rows of the tempos, metres and keys, in order of time
+    names: list[bytes]  # Of each chunk
+    ports: np.ndarray  # Of each chunk; devices are numbered as they come
+
+
+def _read_meta(data: bytes, events: np.ndarray, n_chunks: int) -> _Meta:
     marks: dict[int, list[tuple[int, ...]]] = {TEMPO: [], METRE: [], KEY: []}
-    names = {}
+    names, ports = [b""] * n_chunks, np.zeros(n_chunks, np.int64)
+    devices: dict[bytes, int] = {}
     for time, kind, at, size, chunk in events.compress(events[:, STATUS] >= NAME, axis=0)[:, : CHUNK + 1].tolist():
         if kind == NAME:
             names[chunk] = data[at : at + size]
+        elif kind == PORT and size:
+            ports[chunk] = data[at]
+        elif kind == DEVICE:
+            ports[chunk] = devices.setdefault(data[at : at + size], len(devices))
         elif kind == TEMPO and size >= 3 and (microseconds := int.from_bytes(data[at : at + 3])):
             marks[kind].append((time, microseconds))
         elif kind == METRE and size >= 2 and data[at] and data[at + 1] < 8:
             marks[kind].append((time, data[at], 1 << data[at + 1]))
         elif kind == KEY and size >= 2:
-            marks[kind].append((time, (data[at] ^ 128) - 128, data[at + 1]))
+            marks[kind].append((time, int.from_bytes(data[at : at + 1], signed=True), data[at + 1]))
     for rows in marks.values():
         rows.sort(key=lambda row: row[0])
-    return marks, names
+    return _Meta(marks, names, ports)
 
 
-def _decoded(names: list[bytes], name: str, context: ReadContext) -> tuple[str, ...]:
+def _decoded(names: list[bytes], source: Source) -> tuple[str, ...]:
     "The names are decoded as one text, so that unfit bytes make one entry in the report."
-    lines = b"".join(each.translate(None, bytes(range(32))) + b"\n" for each in names)
-    return tuple(decode_text(lines, name, context, lenient=True).split("\n")[: len(names)])
+    lines = b"\n".join(each.translate(None, bytes(range(32))) for each in names)
+    decoded = decode_text(lines, source.name, source.context, lenient=True).split("\n")
+    return (*decoded, *[""] * len(names))[: len(names)]
+
+# %% ../../../../nbs/api/music/formats/02_midi.ipynb #468e0992
+def _with_orphans_adopted(events: np.ndarray, ports: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    "`events`, in which each `ORPHAN` has the first of the tracks, whose `channels` are given, that plays on its own."
+    orphans = (events[:, TRACK] == ORPHAN).nonzero()[0]
+    if not len(orphans):
+        return events
+    first_tracks = {channel: track for track, channel in reversed(list(enumerate(channels.tolist())))}
+    adopted = [first_tracks.get(channel, -1) for channel in _channels(events[orphans], ports).tolist()]
+    events[orphans, TRACK] = adopted
+    return events[events[:, TIME].argsort(kind="stable")] if max(adopted) >= 0 else events
 
 
-def _pedals(controls: np.ndarray) -> np.ndarray:
+def _pedals(score: Score, channels: np.ndarray) -> np.ndarray:
+    "The presses of the pedal in `score`, whose tracks have these `channels`."
+    moves = score.controls[score.controls[:, 1] == 64]
+    if not len(moves):
+        return np.empty((0, 3), np.int32)
+    presses: dict[int, list[tuple[int, int]]] = {}
+    down_since: dict[int, int] = {}
+    for time, _, value, track in moves[moves[:, 0].argsort(kind="stable")].tolist():
+        channel = channels[track]
+        if value >= 64:
+            down_since.setdefault(channel, time)
+        elif channel in down_since:
+            presses.setdefault(channel, []).append((down_since.pop(channel), time))
     rows = []
-    for track, moves in groupby(controls[controls[:, 1] == 64].tolist(), lambda control: control[3]):
-        since = None
-        for time, _, value, _ in moves:
-            if value >= 64 and since is None:
-                since = time
-            elif value < 64 and since is not None:
-                rows.append((since, time - since, track))
-                since = None
+    for track in np.flatnonzero(np.isin(channels, list(presses))):
+        first, last = 0, LAST_TICK
+        if np.count_nonzero(channels == channels[track]) > 1:  # Then it gets the presses from while it plays
+            notes = score.notes[score.track == track]
+            first, last = notes[:, 0].min(initial=LAST_TICK), (notes[:, 0] + notes[:, 1]).max(initial=0)
+        rows += [(down, up - down, track) for down, up in presses[channels[track]] if down <= last and up >= first]
     return as_table(rows, 3)
 
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #991f4ec4
-def parse_midi(data: bytes, *, details: bool = True, name: str = "", context: ReadContext | None = None) -> Score:
-    "The score in a MIDI file. Without `details` it has no names, keys, pedals, bends or controls."
+def parse_midi(data: bytes, *, details: bool = True, source: Source | None = None) -> Score:
+    "The score in `data`, which came from `source`. Without `details` it has no names, keys, pedals, bends or controls."
     data = _unwrap(data) if data[:4] == b"RIFF" else data
     division, bounds, changes = _outline(data)
     events, counts = decode_events(np.frombuffer(data, np.uint8), np.array(bounds, np.int64).reshape(-1, 2))
     facts = counts.tolist()
-    if any(facts[:SWITCHES]):
-        if facts[DAMAGED_CHUNK]:
-            raise DataError(f"track {facts[DAMAGED_CHUNK]} is damaged: it has data before any event")
-        changes += counted(facts[HIGH_BYTES], "lowered data bytes above 127")
-        changes += counted(facts[LONG_DELAYS], "mended {} written in more than four bytes", "delay")
-        changes += counted(facts[CUT_EVENTS], "dropped {} cut off by the end of a track", "event")
+    if facts[DAMAGED_CHUNK]:
+        raise DataError(f"track {facts[DAMAGED_CHUNK]} is damaged: it has data before any event")
+    changes += counted(facts[HIGH_BYTES], "lowered data bytes above 127")
+    changes += counted(facts[LONG_DELAYS], "mended {} written in more than four bytes", "delay")
+    changes += counted(facts[CUT_EVENTS], "dropped {} cut off by the end of a track", "event")
     if division & 0x8000 and facts[LAST_TIME] <= LAST_TICK:
-        times = _smpte_to_beats(events[:, TIME], division, _marks(data, events)[0][TEMPO])
-        events[:, TIME], division, facts[LAST_TIME] = times.clip(0, LAST_TICK), _FINE_TICKS, times.max(initial=0)
+        times = _smpte_to_beats(events[:, TIME], division, _read_meta(data, events, len(bounds)).marks[TEMPO])
+        events[:, TIME] = times.clip(0, LAST_TICK)
+        facts[LAST_TIME] = times.max(initial=0)
+        division = _FINE_TICKS
     if facts[LAST_TIME] > LAST_TICK:
         raise DataError(f"a time is beyond {LAST_TICK:,} ticks")
-    if facts[SWITCHES]:
-        _mark_drums(data, events)
-    changes += counted(pair_presses(events), "dropped {} with no note-off")
-    tracks, (marks, names) = deal_tracks(events), _marks(data, events)
+
+    marks, names, ports = _read_meta(data, events, len(bounds))
+    if facts[DRUM_SWITCHES]:
+        _mark_drums(data, events, ports)
+    n_lost = pair_presses(events)
+    if facts[NOTE_ENDERS]:
+        n_lost = _end_notes(events, ports)
+    changes += counted(n_lost, "dropped {} with no note-off")
+    tracks = deal_tracks(events, ports)
     score = Score(by_track(events, PRESS, len(tracks)), tracks[:, :2], division, changes=changes)
     score.tempos = np.array(marks[TEMPO], np.int32).reshape(-1, 2)
     score.metres = np.array(marks[METRE], np.int32).reshape(-1, 3)
     if details:
-        score.names = _decoded(
-            [names.get(chunk, b"") for chunk in tracks[:, 2].tolist()], name, context or ReadContext()
-        )
-        score.names += ("",) * (len(tracks) - len(score.names))
+        chunks = tracks[:, 2]
+        channels = 16 * ports[chunks] + tracks[:, 3]
+        events = _with_orphans_adopted(events, ports, channels)
+        score.names = _decoded([names[chunk] for chunk in chunks.tolist()], source or Source(""))
         score.controls = by_track(events, CONTROL, len(tracks)).take([0, 2, 3, 4], axis=1)
         time, _, low, high, track = by_track(events, BEND, len(tracks)).T
         score.bends = np.stack([time, high * 128 + low - 8192, track], axis=1)
-        score.pedals, score.key_signatures = _pedals(score.controls), as_table(marks[KEY], 3)
+        score.pedals = _pedals(score, channels)
+        score.key_signatures = as_table(marks[KEY], 3)
     return score

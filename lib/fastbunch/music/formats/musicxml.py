@@ -9,10 +9,12 @@ __all__ = ['parse_musicxml']
 import io
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
 from xml.etree.ElementTree import Element
 
-from ...core.io.context import ReadContext
 from ...core.io.limits import unzip
 from ...core.io.markup import parse_xml
 from ...core.io.report import DataError
@@ -27,6 +29,7 @@ from fastbunch.music.formats.sheet import (
     Bar,
     Note,
     Part,
+    key_mark,
     metre_mark,
     perform,
     tempo_mark,
@@ -34,6 +37,7 @@ from fastbunch.music.formats.sheet import (
 from ..notes import Remark
 
 # %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #80794899
+_SLACK = QUARTER // 2**20  # More than any error of rounding, and less than any note
 _BEATS = {"breve": 8, "whole": 4, "half": 2, "quarter": 1, "eighth": 0.5, "16th": 0.25, "32nd": 0.125}
 
 
@@ -57,18 +61,184 @@ def _printed_tempo(metronome: Element) -> float:
     dotted = 2 - 0.5 ** len(metronome.findall("beat-unit-dot"))
     return float(count[0]) * _BEATS.get(metronome.findtext("beat-unit", "").strip(), 0) * dotted if count else 0
 
-# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #8ca8adc8
-class _Marks:
-    "What is in force in one part, and the marks and signs of its current bar."
+# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #8f8ff914
+_STEPS = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
 
-    def __init__(self) -> None:
-        self.bar, self.now = Bar(), 0
-        self.division, self.full_bar, self.velocity, self.n_staves = float(QUARTER), 4 * QUARTER, UNMARKED_VELOCITY, 1
+
+def _pitch(pitch: Element) -> int:
+    step = pitch.findtext("step", "").strip()
+    if (semitones := _STEPS.get(step.upper())) is None:
+        raise DataError(f"a note has the step {step[:20]!r}")
+    return round(semitones + 12 * _number(pitch.findtext("octave"), 4) + 12 + _number(pitch.findtext("alter")))
+
+
+def _metre(time: Element) -> tuple[int, int] | None:
+    "A metre may be a sum, as in 3+2/8 or 2/4+3/8."
+    pairs = [
+        (sum(map(int, re.findall(r"\d{1,6}", beats.text or ""))), int(_number(unit.text)))
+        for beats, unit in zip(time.findall("beats"), time.findall("beat-type"), strict=False)
+    ]
+    if not pairs or min(map(min, pairs)) <= 0:
+        return None
+    denominator = max(unit for _, unit in pairs)
+    return sum(beats * denominator // unit for beats, unit in pairs), denominator
+
+
+def _staff(element: Element) -> str:
+    return element.findtext("staff", "").strip() or "1"
+
+# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #55061eef
+@dataclass
+class _Instrument:
+    program: int
+    channel: int = 1
+    drum: int = SNARE  # The key that its unpitched notes strike
+
+
+class _Player:
+    "The dynamics and the instruments that are in force in one part."
+
+    def __init__(self, about: Element) -> None:
+        program = (int(_number(about.findtext("midi-instrument/midi-program"), 1)) - 1) % 128
+        self.instruments: dict[str | None, _Instrument] = defaultdict(lambda: _Instrument(program))
+        for each in about.findall("midi-instrument"):
+            self._set_up(each)
+        self.current = next(iter(self.instruments), None)
+        self.dynamics: dict[tuple[str, str | None], int] = {}  # The latest, by their staff and voice
+        self.dynamics_time = 0
+        self.velocity = UNMARKED_VELOCITY
+
+    def _set_up(self, element: Element) -> None:
+        instrument = self.instruments[element.get("id")]
+        instrument.program = (int(_number(element.findtext("midi-program"), instrument.program + 1)) - 1) % 128
+        instrument.channel = int(_number(element.findtext("midi-channel"), instrument.channel))
+        if (key := int(_number(element.findtext("midi-unpitched")))) > 0:
+            instrument.drum = key - 1
+
+    def follow(self, direction: Element, time: int) -> None:
+        "Take in a `<direction>`, or a `<sound>` that stands alone."
+        velocity = 0
+        for each in direction.iter():
+            if each.tag in DYNAMICS:
+                velocity = DYNAMICS[each.tag]
+            elif each.tag == "sound" and each.get("dynamics"):
+                velocity = _velocity(each.attrib["dynamics"])
+            elif each.tag == "instrument-change":
+                self.current = each.get("id")
+            elif each.tag == "midi-instrument":
+                self._set_up(each)
+                if each.findtext("midi-program"):
+                    self.current = each.get("id")
+        if velocity:
+            if time > self.dynamics_time:
+                self.dynamics, self.dynamics_time = {}, time
+            staff = _staff(direction)
+            self.velocity = self.dynamics[staff, None] = self.dynamics[staff, direction.findtext("voice")] = velocity
+
+    def play(self, note: Note, element: Element) -> None:
+        "Settle the velocity and the track of `note`, and its pitch if it is a drum's."
+        staff, on_drums = note.track
+        if element.get("dynamics"):
+            note.velocity = _velocity(element.attrib["dynamics"])
+        elif self.dynamics:
+            of_staff = self.dynamics.get((staff, None), self.velocity)
+            note.velocity = self.dynamics.get((staff, element.findtext("voice")), of_staff)
+        named = element.find("instrument")
+        instrument = self.instruments.get(None if named is None else named.get("id")) or self.instruments[self.current]
+        if element.find("pitch") is None:
+            note.pitch, on_drums = instrument.drum, True
+        note.track = (staff, on_drums or instrument.channel == 10, instrument.program)
+
+# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #ed0e7775
+class _PartReader:
+    "Reads the measures of one part."
+
+    def __init__(self, about: Element) -> None:
+        self.about = about  # Its `<score-part>`
+        self.bars: list[Bar] = []
+        self.full_bars: list[int] = []  # The length that the metre gives each bar
+        self.resting = {0}  # The bars whose rest fits any length: an upbeat, and those that say so
+        self.to_play: list[tuple[int, int, Element, Note | None]] = []  # Directions and notes, with bar and offset
+        self.bar = Bar()
+        self.now = self.chord_start = 0
+        self.division, self.full_bar, self.n_staves = float(QUARTER), 4 * QUARTER, 1
+        self.key: tuple[int, bool] | None = None  # As it is written
         self.shifts: dict[str, list[int]] = {"": [0]}  # For each staff or for all, the semitones to each sounding note
         self.on_drums: dict[str, bool] = {}
-        self.endings: frozenset[int] = frozenset()
+        self.next_bar = Bar()  # With the signs that have been written for it so far
 
-    def attributes(self, element: Element) -> None:
+    def measure(self, elements: Iterable[Element]) -> None:
+        self.bar, self.next_bar = self.next_bar, Bar(endings=self.next_bar.endings)
+        self.now = self.chord_start = 0
+        for element in elements:
+            if element.tag == "note":
+                self._note(element)
+            elif element.tag == "backup":
+                self.now = max(self.now - self._duration(element), 0)
+            elif element.tag == "forward":
+                self.now += self._duration(element)
+                self.bar.length = max(self.bar.length, min(self.now, self.full_bar))
+            elif element.tag == "attributes":
+                self._attributes(element)
+            elif element.tag in ("direction", "sound"):
+                self._direction(element)
+            elif element.tag == "barline":
+                self._bar_line(element)
+        self.bars.append(self.bar)
+        self.full_bars.append(self.full_bar)
+
+    def part(self) -> Part:
+        "The part, once the lengths of its bars are settled."
+        player = _Player(self.about)
+        first_program = player.instruments[player.current].program
+        starts = list(accumulate((bar.length for bar in self.bars), initial=0))
+        used = {}
+        # A direction holds for the notes of its own time, even if rounding in a tuplet has put it just after them.
+        in_time = sorted(self.to_play, key=lambda each: starts[each[0]] + each[1] + (_SLACK if each[3] else 0))
+        for index, offset, element, note in in_time:
+            if note:
+                player.play(note, element)
+                used[note.track] = None
+            else:
+                player.follow(element, starts[index] + offset)
+        silent = {str(number + 1) for number in range(self.n_staves)} - {staff for staff, _, _ in used}
+        keys = sorted([*used, *((staff, False, first_program) for staff in silent)], key=lambda key: key[:2])
+        name = " ".join(self.about.findtext("part-name", "").split())
+        return Part(self.bars, {key: (key[2], key[1], name) for key in keys})
+
+    def _duration(self, element: Element) -> int:
+        if (duration := _number(element.findtext("duration"))) < 0:
+            raise DataError("a <duration> is negative")
+        return round(duration * self.division)
+
+    def _note(self, element: Element) -> None:
+        children = {child.tag: child for child in element}
+        length = 0 if "grace" in children else self._duration(element)
+        if "chord" not in children:
+            self.chord_start = self.now
+            self.now += length
+            self.bar.length = max(self.bar.length, self.now)
+        if "rest" in children and children["rest"].get("measure") == "yes":
+            self.resting.add(len(self.bars))
+        if "cue" in children or "rest" in children:
+            return
+        staff, start, grace = _staff(element), self.chord_start, 0
+        if "grace" in children:
+            before = self.bar.graces_at(start)
+            grace = before if before and "chord" in children else before + 1
+        pitches = [SNARE]
+        if "pitch" in children:
+            written = _pitch(children["pitch"])
+            pitches = [written + shift for shift in self.shifts.get(staff) or self.shifts[""]]
+        ties = {tie.get("type") for tie in (element.findall("tie") if "tie" in children else element.iter("tied"))}
+        leads_on, follows = not ties.isdisjoint(("start", "continue")), not ties.isdisjoint(("stop", "continue"))
+        track = (staff, self.on_drums.get(staff, False))
+        for pitch in pitches:
+            note = Note(start, length or GRACE, pitch, UNMARKED_VELOCITY, track, leads_on, follows, grace)
+            self.bar.notes.append(note)
+            self.to_play.append((len(self.bars), start, element, note))
+
+    def _attributes(self, element: Element) -> None:
         for each in element:
             if each.tag == "divisions":
                 if _number(each.text) <= 0:
@@ -78,144 +248,58 @@ class _Marks:
                 self.n_staves = max(self.n_staves, min(int(_number(each.text)), 32))
             elif each.tag == "clef":
                 self.on_drums[each.get("number", "1")] = each.findtext("sign", "").strip() == "percussion"
-            elif each.tag == "key" and abs(sharps := int(_number(each.findtext("fifths"), 99))) <= 7:
-                self.bar.marks.append((self.now, "key_signatures", (sharps, int(each.findtext("mode") == "minor"))))
-            elif each.tag == "time":
-                self._time(each)
+            elif each.tag == "key" and each.findtext("fifths"):
+                self.key = int(_number(each.findtext("fifths"))), each.findtext("mode") == "minor"
+            elif each.tag == "time" and (metre := _metre(each)):
+                self.full_bar = 4 * QUARTER * metre[0] // metre[1]
+                self.bar.marks += metre_mark(self.now, *metre)
             elif each.tag == "transpose":
                 shift = round(_number(each.findtext("chromatic")) + 12 * _number(each.findtext("octave-change")))
                 doubles = [shift + (12 if double.get("above") == "yes" else -12) for double in each.findall("double")]
-                self.shifts = (self.shifts if each.get("number") else {}) | {each.get("number", ""): [shift, *doubles]}
+                if not each.get("number"):
+                    self.shifts = {}
+                self.shifts[each.get("number", "")] = [shift, *doubles]
+        if self.key and any(each.tag in ("key", "transpose") for each in element):
+            self.bar.marks += key_mark(self.now, *self.key, (self.shifts.get("1") or self.shifts[""])[0])
 
-    def _time(self, time: Element) -> None:
-        "A metre may be a sum, as in 3+2/8 or 2/4+3/8."
-        pairs = [
-            (sum(map(int, re.findall(r"\d{1,6}", beats.text or ""))), int(_number(unit.text)))
-            for beats, unit in zip(time.findall("beats"), time.findall("beat-type"), strict=False)
-        ]
-        if pairs and min(map(min, pairs)) > 0:
-            denominator = max(unit for _, unit in pairs)
-            numerator = sum(beats * denominator // unit for beats, unit in pairs)
-            self.full_bar = 4 * QUARTER * numerator // denominator
-            self.bar.marks += metre_mark(self.now, numerator, denominator)
-
-    def direction(self, element: Element) -> None:
+    def _direction(self, element: Element) -> None:
+        sound = element if element.tag == "sound" else element.find("sound")
+        own_offset = None if sound is None else sound.findtext("offset")
+        now = self.now + round(_number(own_offset or element.findtext("offset[@sound='yes']")) * self.division)
+        self.to_play.append((len(self.bars), now, element, None))
         for each in element.iter():
-            if each.tag in DYNAMICS:
-                self.velocity = DYNAMICS[each.tag]
-            elif each.tag == "metronome":
-                self.bar.marks += tempo_mark(self.now, _printed_tempo(each))
+            if each.tag == "metronome":
+                self.bar.marks += tempo_mark(now, _printed_tempo(each))
             elif each.tag == "pedal" and each.get("type") in ("start", "change", "stop"):
-                self.bar.marks.append((self.now, "pedals", each.get("type") != "stop"))
-            elif each.tag == "sound":
-                self.bar.marks += tempo_mark(self.now, _number(each.get("tempo")))
-                self.velocity = _velocity(each.attrib["dynamics"]) if each.get("dynamics") else self.velocity
-                if pedal := each.get("damper-pedal"):
-                    self.bar.marks.append((self.now, "pedals", pedal not in ("no", "0")))
-                signs = ("segno", "coda", "dacapo", "dalsegno", "fine", "tocoda")
-                self.bar.signs |= {sign for sign in signs if each.get(sign, "no") != "no"}
-                self.bar.signs |= {"repeat"} if each.get("forward-repeat") == "yes" else set()
-
-# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #8ca771f0
-_STEPS = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
-
-
-def _pitch(step: str | None, octave: str | None, alter: str | None = None) -> int:
-    if (semitones := _STEPS.get((step or "").strip().upper())) is None:
-        raise DataError(f"a note has the step {(step or '')[:20]!r}")
-    return round(semitones + 12 * _number(octave, 4) + 12 + _number(alter))
-
-
-class _PartReader(_Marks):
-    "Reads the measures of one part."
-
-    def __init__(self, about: Element) -> None:
-        super().__init__()
-        instruments = about.findall("midi-instrument")
-        self.name = " ".join(about.findtext("part-name", "").split())
-        self.program = (int(_number(about.findtext("midi-instrument/midi-program"), 1)) - 1) % 128
-        self.drums = {each.get("id"): int(_number(each.findtext("midi-unpitched"))) - 1 for each in instruments}
-        self.bars: list[Bar] = []
-        self.full_bars: list[int] = []
-        self.resting = {0}  # The bars whose rest fits any length: an upbeat, and those that say so
-        self.start, self.opens_next = 0, False
-
-    def note(self, element: Element) -> None:
-        children = {child.tag: child for child in element}
-        is_grace = "grace" in children
-        length = 0 if is_grace else self._duration(element)
-        if "chord" not in children:
-            self.start, self.now = self.now, self.now + length
-            self.bar.length = max(self.bar.length, self.now)
-        if "cue" in children or "rest" in children:
-            if "rest" in children and children["rest"].get("measure") == "yes":
-                self.resting.add(len(self.bars))
+                self.bar.marks.append((now, "pedals", each.get("type") != "stop"))
+        if sound is None:
             return
-        staff = element.findtext("staff", "").strip() or "1"
-        if is_drum := "pitch" not in children:
-            instrument = children["instrument"].get("id") if "instrument" in children else next(iter(self.drums), None)
-            pitches = [key if (key := self.drums.get(instrument, -1)) >= 0 else SNARE]
-        else:
-            written = children["pitch"]
-            pitch = _pitch(written.findtext("step"), written.findtext("octave"), written.findtext("alter"))
-            pitches = [pitch + shift for shift in self.shifts.get(staff) or self.shifts[""]]
-        ties = {tie.get("type") for tie in (element.findall("tie") if "tie" in children else element.iter("tied"))}
-        velocity = _velocity(element.attrib["dynamics"]) if element.get("dynamics") else self.velocity
-        track = (staff, is_drum or self.on_drums.get(staff, False))
-        leads_on, follows = not ties.isdisjoint(("start", "continue")), not ties.isdisjoint(("stop", "continue"))
-        for pitch in pitches:
-            self.bar.notes.append(Note(self.start, length or GRACE, pitch, velocity, track, leads_on, follows))
-
-    def _duration(self, element: Element) -> int:
-        if (duration := _number(element.findtext("duration"))) < 0:
-            raise DataError("a <duration> is negative")
-        return round(duration * self.division)
-
-# %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #edf42b35
-class _MeasureReader(_PartReader):
-    "Adds the bar lines, and puts the measures together."
-
-    def measure(self, elements: Iterable[Element]) -> None:
-        self.bar, self.now, self.start = Bar(endings=self.endings, signs={"repeat"} if self.opens_next else set()), 0, 0
-        self.opens_next = False
-        for element in elements:
-            if element.tag == "note":
-                self.note(element)
-            elif element.tag == "backup":
-                self.now = max(self.now - self._duration(element), 0)
-            elif element.tag == "forward":
-                self.now += self._duration(element)
-                self.bar.length = max(self.bar.length, min(self.now, self.full_bar))
-            elif element.tag == "attributes":
-                self.attributes(element)
-            elif element.tag in ("direction", "sound"):
-                self.direction(element)
-            elif element.tag == "barline":
-                self._bar_line(element)
-        self.bars.append(self.bar)
-        self.full_bars.append(self.full_bar)
+        self.bar.marks += tempo_mark(now, _number(sound.get("tempo")))
+        if pedal := sound.get("damper-pedal"):
+            self.bar.marks.append((now, "pedals", pedal not in ("no", "0")))
+        signs = ("segno", "coda", "dacapo", "dalsegno", "fine", "tocoda")
+        self.bar.signs |= {sign for sign in signs if sound.get(sign, "no") != "no"}
+        if sound.get("forward-repeat") == "yes":
+            self.bar.signs.add("repeat")
 
     def _bar_line(self, line: Element) -> None:
         for each in line:
             if each.tag == "ending" and each.get("type") == "start":
-                self.endings = self.bar.endings = frozenset(map(int, re.findall(r"\d{1,2}", each.get("number", ""))))
+                passes = frozenset(map(int, re.findall(r"\d{1,2}", each.get("number", ""))))
+                self.bar.endings = self.next_bar.endings = passes
             elif each.tag == "ending":
-                self.endings = frozenset()
+                self.next_bar.endings = frozenset()
             elif each.tag == "repeat" and each.get("direction") == "backward":
-                self.bar.times, self.endings = int(_number(each.get("times"), 2)), frozenset()
-            elif each.tag == "repeat" and line.get("location", "right") == "right" and self.bar.length:
-                self.opens_next = True
+                self.bar.times = int(_number(each.get("times"), 2))
+                self.next_bar.endings = frozenset()
+                if each.get("after-jump") == "yes":
+                    self.bar.signs.add("after-jump")
             elif each.tag == "repeat":
-                self.bar.signs.add("repeat")
-
-    def part(self) -> Part:
-        used = {note.track for bar in self.bars for note in bar.notes}
-        silent = {str(number + 1) for number in range(self.n_staves)} - {staff for staff, _ in used}
-        keys = sorted(used | {(staff, False) for staff in silent})
-        return Part(self.bars, {key: (self.program, key[1], self.name) for key in keys})
+                is_at_end = line.get("location", "right") == "right" and self.bar.length
+                (self.next_bar if is_at_end else self.bar).signs.add("repeat")
 
 # %% ../../../../nbs/api/music/formats/08_musicxml.ipynb #29fbf093
-def _align(readers: list[_MeasureReader]) -> tuple[str, ...]:
+def _align(readers: list[_PartReader]) -> tuple[str, ...]:
     "Settle the length of each bar, and say where the parts disagree."
     overlong = []
     is_regular = all(reader.full_bars == readers[0].full_bars for reader in readers)
@@ -235,21 +319,21 @@ def _align(readers: list[_MeasureReader]) -> tuple[str, ...]:
     return tuple(Remark(f"in its measure {each}, a part rests longer than the others play") for each in overlong[:1])
 
 
-def _root(data: bytes, name: str, context: ReadContext) -> Element:
+def _root(data: bytes, source: Source) -> Element:
     if data[:2] == b"PK":
+        limits = source.context.limits
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            container = unzip(archive, "META-INF/container.xml", context.limits)
-            entry = parse_xml(Source(name, container, context=context)).find(".//rootfile")
+            entry = parse_xml(source, unzip(archive, "META-INF/container.xml", limits)).find(".//rootfile")
             if entry is None:
                 raise DataError("the archive names no score")
-            data = unzip(archive, entry.attrib["full-path"], context.limits)
-    return parse_xml(Source(name, data, context=context))
+            data = unzip(archive, entry.attrib["full-path"], limits)
+    return parse_xml(source, data)
 
 
-def parse_musicxml(data: bytes, *, repeats: bool = False, name: str = "", context: ReadContext | None = None) -> Score:
-    "The score in a MusicXML file, plain or compressed, partwise or timewise."
-    context = context or ReadContext()
-    root = _root(data, name, context)
+def parse_musicxml(data: bytes, *, repeats: bool = False, source: Source | None = None) -> Score:
+    "The score in `data`, which came from `source`: MusicXML, plain or compressed, partwise or timewise."
+    source = source or Source("")
+    root = _root(data, source)
     measures: dict[tuple[str | None, int], list[Element]] = {}
     if root.tag == "score-partwise":
         measures = {(part.get("id"), n): part.findall("measure") for n, part in enumerate(root.findall("part"))}
@@ -259,9 +343,11 @@ def parse_musicxml(data: bytes, *, repeats: bool = False, name: str = "", contex
     else:
         raise DataError(f"not a MusicXML score: its root is <{root.tag}>")
     about = {each.get("id"): each for each in root.iterfind("part-list/score-part")}
-    readers = [_MeasureReader(about.get(part, Element("score-part"))) for part, _ in measures]
+    readers = [_PartReader(about.get(part, Element("score-part"))) for part, _ in measures]
     for reader, elements in zip(readers, measures.values(), strict=True):
         for measure in elements:
             reader.measure(measure)
     changes = _align(readers)
-    return perform([reader.part() for reader in readers], repeats=repeats, changes=changes, limits=context.limits)
+    return perform(
+        [reader.part() for reader in readers], repeats=repeats, changes=changes, limits=source.context.limits
+    )
