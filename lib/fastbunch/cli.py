@@ -231,7 +231,7 @@ def _prepare(
             try:
                 from distributed import Client
             except ImportError as error:
-                raise ValueError('--scheduler needs Dask: pip install "fastbunch[dask]"') from error
+                raise ValueError('--scheduler needs Dask: pip install "dask[distributed]"') from error
             job = replace(job, context=job.context.updated(executor=stack.enter_context(Client(arguments.scheduler))))
         n_missing, n_items = prepare(job, found, report, arguments.shard)
     if n_missing:

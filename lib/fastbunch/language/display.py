@@ -51,6 +51,7 @@ def _lines(parts: Sequence[Part], n_columns: int) -> Iterator[list[_Cell]]:
 
 # %% ../../../nbs/api/language/00_display.ipynb #32d2ee57
 _FONT = "DejaVu Sans Mono"
+_Run = tuple[str, str | None, str | None]  # Some text, the colour behind it, and the file of its font
 
 
 @cache
@@ -63,11 +64,15 @@ def _font_for(char: str) -> str | None:
     return None
 
 
-def _runs(line: list[_Cell]) -> Iterator[tuple[str, str | None, str | None]]:
+def _runs(line: list[_Cell]) -> Iterator[_Run]:
     "Stretches of one colour and one font, each with its width in cells kept."
     drawable = [(char if _font_for(char) else "□".ljust(_width(char)), colour) for char, colour in line]
     for (colour, font), cells in groupby(drawable, lambda cell: (cell[1], _font_for(cell[0][0]))):
         yield "".join(char for char, _ in cells), colour, font
+
+# %% ../../../nbs/api/language/00_display.ipynb #5dbdb998
+def _from_the_right(runs: Iterator[_Run]) -> Iterator[_Run]:
+    return reversed([(f"\u200f{text}", colour, font) for text, colour, font in runs])
 
 # %% ../../../nbs/api/language/00_display.ipynb #3531ca96
 def draw_text(
@@ -87,13 +92,17 @@ def draw_text(
     shown = [line for _, line in zip(range(n_lines), lines, strict=False)]
     if next(lines, None) is not None:
         shown[-1] = [*shown[-1][:-1], ("…", None)]
+    directions = (unicodedata.bidirectional(char) for text, _ in parts for char in text)
+    is_right_to_left = next((each for each in directions if each in ("L", "R", "AL")), "L") != "L"
     # Points, not data units: the letters keep their size when the layout resizes the axes, and so must the boxes.
     corner = ScaledTranslation(0, 1, ax.transAxes)  # type: ignore[arg-type]
     points = Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + corner
     ax.add_patch(Rectangle((0, 0), 1, 1, transform=ax.transAxes, color="0.97"))
     for row, line in enumerate(shown):
-        x, y = 0.0, -(row + 1) * 1.35 * fontsize
-        for text, colour, font in _runs(line):
+        x, y, runs = 0.0, -(row + 1) * 1.35 * fontsize, _runs(line)
+        if is_right_to_left:
+            x, runs = (n_columns - _width("".join(char for char, _ in line))) * 0.602 * fontsize, _from_the_right(runs)
+        for text, colour, font in runs:
             step = _width(text) * 0.602 * fontsize
             if colour is not None:
                 ax.add_artist(Rectangle((x, y), step, 1.25 * fontsize, transform=points, color=colour, linewidth=0))

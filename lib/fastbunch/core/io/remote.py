@@ -60,7 +60,7 @@ def file_system(name: str, context: ReadContext) -> tuple[Any, str]:
     try:
         return fsspec.core.url_to_fs(_address(name, context), **options)
     except ImportError as error:
-        advice = 'pip install "fastbunch[s3]"' if name.startswith("s3") else error
+        advice = "pip install s3fs" if name.startswith("s3") else error
         raise MachineError(f"{name} needs a package that is not installed: {advice}") from error
 
 # %% ../../../../nbs/api/core/io/05_remote.ipynb #a23d627d
