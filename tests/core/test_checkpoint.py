@@ -22,6 +22,7 @@ from fastai.optimizer import SGD, OptimWrapper
 
 from core.line import PointLoader, line_learner
 from fastbunch import CheckpointCallback, DataError, DataWaitCallback
+from fastbunch.core.train.callbacks import ProgressCallback
 from processes import in_processes
 from runs import Kill, Seen, identical, outcome
 
@@ -305,3 +306,16 @@ def test_the_share_of_time_spent_waiting(slow, monkeypatch):
     learn.fit(2, cbs=DataWaitCallback())
     assert learn.recorder.metric_names[-2] == "data_wait" and not learn.metrics
     assert [row[-1] for row in learn.recorder.values] == [0.75 if slow == "loader" else 0.25] * 2
+
+
+def test_a_later_epoch_resumes_under_the_progress_bar():
+    class PowerCut(Callback):
+        def before_train(self):
+            if self.epoch == 2:
+                raise InterruptedError("the power is cut")
+
+    with pytest.raises(InterruptedError):
+        line_learner().fit(3, cbs=[CheckpointCallback("run", every_steps=2), PowerCut()])
+    learn = line_learner().add_cb(ProgressCallback())
+    learn.fit(3, cbs=CheckpointCallback("run"))
+    assert len(learn.recorder.values) == 3

@@ -38,16 +38,19 @@ def read(folder, name, data, **options):
         ("gb18030", "磨坊在河边，水车整天转动，面粉被运到城里。"),
     ],
 )
-def test_other_encodings_are_found_however_late_they_show(tmp_path, encoding, text):
+def test_other_encodings_are_refused_however_late_they_show(tmp_path, encoding, text):
     data = ("plain words\n" * 30_000 + text).encode(encoding)
-    found, (reason,) = read(tmp_path, "a.txt", data, unit="line", errors="raise")
-    assert found[-1] == text and "`encoding=`" in reason
-    assert read(tmp_path, "a.txt", data, unit="line", encoding=encoding) == (found, [])
+    with pytest.raises(DataError, match="line 30001: the byte .*`encoding=`"):
+        read(tmp_path, "a.txt", data)
+    found, reasons = read(tmp_path, "a.txt", data, unit="line", encoding=encoding)
+    assert found[-1] == text and not reasons
 
 
-def test_a_stray_byte_costs_only_itself(tmp_path):
+def test_with_an_encoding_a_stray_byte_costs_only_itself(tmp_path):
     rows = "".join(f"{number},Le café est très bon\n" for number in range(200)).encode()
-    found, reasons = read(tmp_path, "a.csv", b"id,text\n" + rows + b"7,caf\xe9\n8,\xef\xbf\xbd\n" + rows)
+    found, reasons = read(
+        tmp_path, "a.csv", b"id,text\n" + rows + b"7,caf\xe9\n8,\xef\xbf\xbd\n" + rows, encoding="utf-8"
+    )
     assert found[199:203] == ["Le café est très bon", "caf\ufffd", "\ufffd", "Le café est très bon"]
     assert reasons == ["replaced 1 damaged UTF-8 character"]
 
@@ -87,9 +90,9 @@ def test_guesses_and_losses_are_reported(tmp_path):
     found, (reason,) = read(tmp_path, "a.csv", "Good morning\nGood night\n", errors="raise")
     assert found == ["Good night"] and "took 'Good morning' for the header" in reason
     lines = "".join(f"Sack {number} holds rye.\n" for number in range(12))
-    assert 'unit="line"' in read(tmp_path, "a.txt", lines, errors="raise")[1][0]
+    assert read(tmp_path, "a.txt", lines, errors="raise") == (lines.splitlines(), [])
     with pytest.warns(UserWarning, match="Nothing is held out"), quietly():
-        MaskedTextDataBunch.from_source(tmp_path / "a.txt", vocab_size=270)
+        MaskedTextDataBunch.from_source(tmp_path / "a.txt", unit="paragraph", vocab_size=270)
 
 
 def test_indentation_is_kept(tmp_path):

@@ -199,7 +199,7 @@ def _parse(unit: Unit | None, column: str | None, keep_ids: bool, source: Source
             report.repair(name, "replaced half of a surrogate pair")
             item = TextItem(text)
         record = {**_record(item, name), "split": split, "meta": meta or meta_json(item.meta)}
-        yield record | {"signature": signature(_features_of(item))} | ({} if keep_ids else {"ids": _NO_IDS})
+        yield record | ({"signature": signature(_features_of(item))} if keep_ids else {"ids": _NO_IDS})
     if is_empty and not report.skipped:
         raise DataError("no text")
 

@@ -6,13 +6,17 @@
 __all__ = ['groups_of', 'keys_of', 'similar_sets', 'duplicates']
 
 # %% ../../../../nbs/api/core/data/13_groups.ipynb #962877ca
+import os
+import zlib
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from .cache import cached_store
 from .items import ItemList, content_keys
 from .similar import components
-from .store import offsets_of
+from .store import offsets_of, pack
+from ..io.versions import library_version
 
 # %% ../../../../nbs/api/core/data/13_groups.ipynb #cef5a219
 def groups_of(items: ItemList, links: Sequence[np.ndarray] = ()) -> np.ndarray:
@@ -38,8 +42,7 @@ def keys_of(groups: Sequence[Hashable]) -> np.ndarray:
     return np.array([0 if group is None or group == "" else keys[group] for group in groups], np.uint64)
 
 
-def similar_sets(items: ItemList) -> np.ndarray:
-    "For each item, a key that it shares with its near-duplicates and its copies."
+def _similar_sets(items: ItemList) -> np.ndarray:
     values, starts, _ = items.column("keys")
     first, second = items.similar_pairs().T
     labels = components(first, second, len(items))
@@ -48,6 +51,21 @@ def similar_sets(items: ItemList) -> np.ndarray:
     smallest = np.full(2 * len(items), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(smallest, labels, values[starts])
     return smallest[labels]
+
+
+def similar_sets(items: ItemList) -> np.ndarray:
+    "For each item, a key that it shares with its near-duplicates and its copies. A large list's are cached."
+    if items._store.origin is None or len(items) < 1000:
+        return _similar_sets(items)
+    path, checksum = items._store.origin
+    key = [
+        os.path.dirname(path) if "parts" in items._store.meta else path,
+        items.kind,
+        zlib.crc32(items._rows.tobytes()),
+    ]
+    stamp = f"{checksum} {library_version()}"
+    store = cached_store("similar", key, stamp, lambda: [pack([{"sets": _similar_sets(items)}])], dict, items.context)
+    return store.field("sets", 0)
 
 # %% ../../../../nbs/api/core/data/13_groups.ipynb #40c0a025
 def duplicates(items: ItemList) -> list[list[int]]:

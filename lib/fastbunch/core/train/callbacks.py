@@ -104,6 +104,11 @@ class ProgressCallback(progress.ProgressCallback):
 
     shown_at = 0.0
 
+    def before_epoch(self) -> None:
+        if self.epoch and getattr(self, "mbar", None) and self.mbar.main_bar.last_v is None:
+            self.mbar.update(0)  # A resumed fit starts at a later epoch, and a bar must start at 0
+        super().before_epoch()
+
     def after_batch(self) -> None:
         if time.monotonic() - self.shown_at > 0.5:
             self.shown_at = time.monotonic()

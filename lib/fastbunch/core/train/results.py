@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..io.files import atomic_write
 from ..io.paths import OUTPUT_MARK, is_result
 
 # %% ../../../../nbs/api/core/train/09_results.ipynb #0e5a6fa4
@@ -56,8 +57,8 @@ class RunFolder:
         self.work.mkdir(exist_ok=True)
         (self.work / OUTPUT_MARK).touch()
         for checkpoint in out.glob(_CHECKPOINTS) if self.follows_finished else ():
-            shutil.copyfile(checkpoint, draft := self.work / f".{checkpoint.name}.part")
-            draft.replace(self.work / checkpoint.name)
+            with checkpoint.open("rb") as file, atomic_write(self.work / checkpoint.name) as copy:
+                shutil.copyfileobj(file, copy)
 
     def _move_aside(self, paths: Iterable[Path]) -> None:
         if not (paths := list(paths)):
