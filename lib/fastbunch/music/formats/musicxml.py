@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 from xml.etree.ElementTree import Element
 
 from ...core.io.limits import unzip
@@ -192,7 +193,7 @@ class _PartReader:
         player = _Player(self.about)
         first_program = player.instruments[player.current].program
         starts = list(accumulate((bar.length for bar in self.bars), initial=0))
-        used = {}
+        used: dict[Any, None] = {}  # The keys of its tracks, as they first play
         # A direction holds for the notes of its own time, even if rounding in a tuplet has put it just after them.
         in_time = sorted(self.to_play, key=lambda each: starts[each[0]] + each[1] + (_SLACK if each[3] else 0))
         for index, offset, element, note in in_time:

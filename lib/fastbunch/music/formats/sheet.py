@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from math import lcm
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -259,10 +260,13 @@ def _changes_only(marks: dict[int, tuple[int, ...]]) -> list[tuple[int, ...]]:
 # %% ../../../../nbs/api/music/formats/04_sheet.ipynb #4839621c
 def _odd_metres(metres: dict[int, tuple[int, ...]], lines: Sequence[int]) -> dict[int, tuple[int, ...]]:
     "The marks that `metres`, which are by time, lack for the bar lines to fall on `lines`. The last line is the end."
-    times, added, at = sorted(metres), {}, 0
+    times = sorted(metres)
+    added: dict[int, tuple[int, ...]] = {}
+    at = 0
     while times and at + 2 < len(lines):
         start, end, next_end = lines[at : at + 3]
-        n_before, at = bisect_right(times, start), at + 1
+        at += 1
+        n_before = bisect_right(times, start)
         if not n_before or bisect_left(times, end) > n_before:  # It has no metre, or several
             continue
         beats, beat = metre = metres[times[n_before - 1]]
@@ -271,9 +275,9 @@ def _odd_metres(metres: dict[int, tuple[int, ...]], lines: Sequence[int]) -> dic
             at += 1
         elif (end - start) % full:
             length = Fraction(end - start, 4 * _TICKS)
-            unit = max(length.denominator, beat)
-            for _, _, own in metre_mark(start, int(length * unit), unit) if unit % length.denominator == 0 else ():
-                added[start] = own
+            unit = lcm(length.denominator, beat)
+            if metre_mark(start, int(length * unit), unit):  # MIDI has this metre
+                added[start] = (int(length * unit), unit)
                 added[end] = metres.get(end, metre)
     return added
 
@@ -320,6 +324,7 @@ def perform(
     by_time["metres"] |= _odd_metres(by_time["metres"], lines)
     kept = sorted((row for row in notes if 0 <= row[2] < 128), key=lambda row: (row[4], row[0]))
     changes += counted(len(notes) - len(kept), "dropped {} outside MIDI's range")
-    rows = {"notes": kept, "pedals": pedals, **{name: _changes_only(each) for name, each in by_time.items()}}
+    rows: dict[str, list[Any]] = {name: _changes_only(each) for name, each in by_time.items()}
+    rows |= {"notes": kept, "pedals": pedals}
     programs = as_table([track[:2] for track in tracks], 2)
     return Score(tracks=programs, names=tuple(track[2] for track in tracks), changes=changes, **_packed(rows, limits))
