@@ -13,9 +13,14 @@ class QACase(Case):
     name = "qa"
     read, list_type, block_type, bunch_type = staticmethod(read_qa), QAItemList, QABlock, QADataBunch
     block_options = {"max_length": 64, "stride": 16, "vocab_size": 290}
+    can_be_a_target = False
     train_flags = ["--max-length", "48", "--stride", "16", "--width", "16", "--depth", "1"]
 
     def write(self, folder, n_items):
+        if n_items < 6:  # A file for each
+            for seed in range(n_items):
+                write_json(folder / f"part{seed:03}.json", squad_rows([10 * n_items + seed])[:1])
+            return
         for first in range(0, n_items // 2, 3):
             write_json(folder / f"part{first:03}.json", squad(range(first, first + 3)))
 

@@ -17,6 +17,7 @@ from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, AnswerF1, QAItem, QALoss, qa_learner, read_qa, score_answers, write_predictions
 from fastbunch.qa.answers.decoding import Reading, best_spans
 from fastbunch.qa.answers.scoring import score_one
+from fastbunch.qa.collator import latest_windows
 from fastbunch.qa.spans import narrow_span
 from qa.making import bunch, coqa, squad, tokenizer
 
@@ -194,7 +195,7 @@ def test_an_answer_keeps_its_first_letter_when_the_tokenizer_adds_spaces(text):
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace(), pre_tokenizers.ByteLevel()])
     item = QAItem("Where?", f"The well ({text}) hides", [Answer(text, 10, 10 + len(text))])
     dls = bunch([item], tokenizer=load_tokenizer(backend))
-    (ids, _, _, start, end, _), reading = dls.one_batch(), Reading(dls.train.latest_windows()[0])
+    (ids, _, _, start, end, _), reading = dls.one_batch(), Reading(latest_windows(dls.train)[0])
     reading.add(np.arange(1), [torch.eye(ids.shape[1])[place] for place in (start, end)])
     assert reading.answers()[0][0].text == text
 
@@ -228,7 +229,7 @@ def test_decoding_copies_nothing_in_the_background_from_memory_that_is_not_pinne
 
     loader = bunch(coqa()).train
     logits = torch.empty(loader.one_batch()[0].shape, device="meta")
-    windows, numbers = loader.latest_windows()
+    windows, numbers = latest_windows(loader)
     with Copies():
         Reading(windows).add(numbers, (logits, logits))
     assert Copies.blocking == [True]

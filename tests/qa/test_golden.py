@@ -55,12 +55,12 @@ def test_the_layouts_of_public_data_agree(folder):
 def test_windows_and_labels_in_four_scripts(folder, name, file):
     golden = json.loads((folder / "golden-label-recovery.json").read_text())["results"][name][file]
     tokenizer, items = published(name), read_once(folder / file)
-    windows = windows_of(items, Windowing(tokenizer=tokenizer))
+    windows = windows_of(tokens_of(items, tokenizer), Windowing.of(tokenizer))
     assert golden["windows_384_128"] in (None, len(windows.item))
 
     assert len(set(windows.item[windows.targets[:, 2] == 0])) >= (golden["in_some_window"] or 0)
 
-    taught, recovered = windows_of(items, Windowing(tokenizer=tokenizer), training=True), {}
+    taught, recovered = windows_of(tokens_of(items, tokenizer), Windowing.of(tokenizer), training=True), {}
     spans = taught.tokens.spans
     for number in np.flatnonzero(taught.targets[:, 2] == 0):
         first, last = taught.passage_start[number] + taught.targets[number, :2] - taught.lead[number]
@@ -70,7 +70,7 @@ def test_windows_and_labels_in_four_scripts(folder, name, file):
     exact = sum(item.passage[start:end].strip() == item.answers[0].text.strip() for item, (start, end) in pairs)
     assert exact >= golden["exact"]
 
-    lengths = tokens_of(items, Windowing(tokenizer=tokenizer)).question_length
+    lengths = tokens_of(items, tokenizer).questions.length
     some = items[lengths < 200][::23]
     ours = rows_of(bunch(some, tokenizer=tokenizer, max_length=384, stride=128, bs=64).test_dl(some))
     assert ours == [row for item in some for row in own_rows(tokenizer, item, 384, 128)]

@@ -1,19 +1,19 @@
 """Each passage is stored once, however a list is read, cut, joined or prepared."""
 
-import json
 import random
-import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fastbunch import mix
 from fastbunch.cli import main
 from fastbunch.core.data.splits import similar_sets
-from fastbunch.qa import QAItem, QAItemList, read_qa
+from fastbunch.qa import QAItem, QAItemList, demo_items, read_qa
+from fastbunch.qa.lists import pack_questions
 from fastbunch.qa.windows.words import WordCache
-from helpers import quietly, same_batches
-from qa.making import NOUNS, bunch, coqa, squad, squad_rows, tokenizer, write_json
-from release import STORED, case_of, figures, fit
+from helpers import same_batches
+from qa.making import NOUNS, bunch, coqa, rows_of, squad, squad_rows, tokenizer, write_json
 
 ROWS = squad_rows(range(6))[::2] + squad_rows(range(6))[1::2]
 
@@ -66,15 +66,32 @@ def test_a_prepared_set_brings_its_tokens(tmp_path, monkeypatch):
     assert same_batches(bunch(tmp_path / "set", tokenizer=folder).train, expected)
 
 
-def test_a_checkpoint_of_the_first_release_resumes_on_its_files_read_again(tmp_path):
-    stored, case = min(STORED.glob("*/qa")), case_of("qa")
-    shutil.copy(stored / "checkpoint.pt", tmp_path)
-    (data := tmp_path / "data").mkdir()
-    case.write(data, 12)
-    with quietly():
-        learn, steps = fit(case, items := read_qa(data), tmp_path)
-    expected = json.loads((stored / "expected.json").read_text())["figures"]
-    assert 0 < steps < 2 * len(learn.dls.train) and figures(learn, items) == pytest.approx(expected, rel=1e-3)
+@pytest.mark.parametrize("changed", [[0], [2, 3, 9], [6, 12, 13], list(range(17))], ids=str)
+def test_a_patched_list_keeps_the_tokens_of_shared_passages(changed, tmp_path, monkeypatch):
+    items = read_qa(write_json(tmp_path / "rows.json", [*ROWS, *coqa()["data"]]))[1:][::-1]
+    dls, seen, encode = bunch(items), [], WordCache.__call__
+    others = [QAItem("Who?", "Bram sold it.", "Bram") if at % 2 else replace(items[at], question="Why?") for at in changed]
+    expected = [others[changed.index(at)] if at in changed else item for at, item in enumerate(items)]
+    rows = rows_of(dls.test_dl(expected))
+    monkeypatch.setattr(WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts))
+    patched = items.patched(changed, pack_questions(others))
+    assert list(patched) == expected and rows_of(dls.test_dl(patched)) == rows
+    assert {item.passage for item in items}.intersection(seen) <= {item.passage for item in others}
+    patched.save(tmp_path / "patched.npz")
+    assert list(QAItemList.load(tmp_path / "patched.npz")) == expected
+
+
+def test_signatures_stay_with_their_passages(tmp_path):
+    passages = [" ".join(f"{noun}{n}" for n in range(40)) for noun in NOUNS[:3]]
+    passages.append(passages[1] + " and more")
+    items = read_qa([QAItem(question, passage) for question in ("Who?", "Why?") for passage in passages])[4:]
+    items.save(tmp_path / "second.npz")
+    for each in (items, QAItemList.load(tmp_path / "second.npz"), pack_questions(items)):
+        assert each.similar_pairs().tolist() == [[1, 3]]
+
+
+def test_passages_from_one_template_are_not_chained():
+    assert np.unique(similar_sets(demo_items()), return_counts=True)[1].max() <= 4 * 6
 
 
 def test_lightly_edited_passages_are_found_with_all_their_questions():

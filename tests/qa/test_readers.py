@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -121,6 +122,7 @@ def test_coqa_matches_answers_by_turn_and_keeps_further_references():
         items = read_qa(data)
     assert [answer.text for answer in items[0].answers] == ["In 1784.", "other 2"]
     assert reasons(items.report.skipped) == {"<item 0>#s1, turn 1": "the question has no answer"}
+    assert items[0].history == ((TURNS[0][0], ""),)
 
 
 def test_questions_without_answers_are_unlabelled_not_unanswerable():
@@ -147,6 +149,8 @@ def row(context, *answers, question="What?"):
         ("😀 mill, 😀 mill", "mill", 12, 10),
         ("éé mill, mill", "mill", 5, 3),
         ("a\nmill\nmill", "mill", 9, 7),
+        ("a\r\nb\r\nmill\r\nmill", "mill", 4, 6),
+        ("a\r\n😀\r\nmill mill", "mill", 10, 11),
         ("a cafe\u0301", "café", 0, 2),
     ],
 )
@@ -161,10 +165,7 @@ def test_an_offset_is_mended_where_only_one_place_can_be_meant(context, text, gi
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
-        (row("a mill by a mill", ("mill", 7)), "occurs 2 times"),
-        (row("a mill", ("barn", 2)), "'barn' is not in the passage"),
         (row("a mill", (" ", 1)), "the answer is blank"),
-        (row("a mill", ("mill", "two")), "whole number"),
         (row("  "), "the context is empty"),
         (row("a mill", question=" "), "the question is blank"),
         (row(["a", "mill"]), "context must be text"),
@@ -185,6 +186,51 @@ def test_a_reference_that_cannot_be_placed_is_scored_but_not_trained_on():
     assert items[0].answers == (Answer("mill", 2, 6), Answer("barn")) and len(items.report.repaired) == 1
 
 
+@pytest.mark.parametrize(
+    ("given", "expected", "reason"),
+    [
+        (row("a mill by a mill", ("mill", 9)), Answer("mill", 12, 16), "occurs 2 times; took the likeliest place"),
+        (row("a millpond, a mill", ("mill", None)), Answer("mill", 14, 18), "occurs 2 times"),
+        (row("The Old\r\nMill", ("old\nmill", 4)), Answer("Old\r\nMill", 4, 13), "likeliest place"),
+        (row("阿达建了磨坊。后来阿达卖掉了它", ("阿达", None), question="谁卖掉了它"), Answer("阿达", 9, 11), "likeliest"),
+        (row("a mill", ("mill", "two")), Answer("mill", 2, 6), "whole number"),
+        (row("a mill", ("barn", 2)), Answer("barn"), "'barn' is not in the passage; it is not trained on"),
+    ],
+)
+def test_a_question_whose_answer_has_no_sure_place_is_kept(given, expected, reason):
+    with quietly():
+        items = read_qa([ROWS[0], given, ROWS[1]])
+    assert items[1].answers == (expected,) and not items.report.skipped
+    assert reason in reasons(items.report.repaired)["<item 0>#q"]
+    with pytest.raises(DataError, match="#q"):
+        read_qa([ROWS[0], given], errors="raise")
+
+
+def test_the_question_picks_the_likeliest_place():
+    passage = "Ada built the mill. " + "The winters are long. " * 5 + "Ada sold the barn. Bram bought it from Ada."
+    asked = ["Who built the mill?", "Who sold the barn?", "From whom was it bought?"]
+    with quietly():
+        items = read_qa([{"question": question, "context": passage, "answer": "Ada"} for question in asked])
+    expected = [0, passage.index("Ada sold"), passage.rindex("Ada")]
+    assert [item.answers[0].start for item in items] == expected
+    assert [QAItem(question, passage, "Ada").answers[0].start for question in asked] == expected
+
+
+def test_a_sure_reference_is_trained_on_before_a_guess():
+    with quietly():
+        (item,) = read_qa({"question": "Who?", "context": "Ada King met Ada.", "answers": ["Ada", "Ada King"]})
+    assert item.answers == (Answer("Ada King", 0, 8), Answer("Ada"))
+
+
+def test_unused_columns_are_the_items_meta(tmp_path):
+    frame = pd.DataFrame(ROWS).assign(Topic=list("aabbcc"), year=np.arange(6), weight=np.nan, tags=[["x"]] * 6)
+    frame.to_parquet(tmp_path / "rows.parquet")
+    read_qa(frame)[1:].save(tmp_path / "some.npz")
+    for items in (read_qa(frame)[1:], read_qa(tmp_path / "rows.parquet")[1:], QAItemList.load(tmp_path / "some.npz")):
+        assert items[1].meta == {"Topic": "b", "year": 2, "weight": None}
+    assert replace(items[1], question="Why?")["Topic"] == "b" and not read_qa(squad([0]))[0].meta
+
+
 def test_reversed_spans_are_mended_or_reported():
     data = coqa()
     for answer in data["data"][0]["answers"][:3]:
@@ -192,9 +238,10 @@ def test_reversed_spans_are_mended_or_reported():
     data["data"][0]["answers"][1]["span_text"] = data["data"][0]["answers"][2]["span_text"] = "not there"
     with quietly():
         items = read_qa(data)
-    assert [item.answers for item in items[:2]] == [(Answer("Ada", 0, 18),), (Answer("No", kind="no"),)]
-    assert "reversed" in items.report.skipped[0].reason and len(items.report.repaired) == 2
-    assert items[1].history[-1] == TURNS[1][:2]
+    expected = [Answer("Ada", 0, 18), Answer("In 1784."), Answer("No", kind="no")]
+    assert [item.answers for item in items[:3]] == [(answer,) for answer in expected]
+    assert ["reversed" in entry.reason for entry in items.report.repaired] == [True] * 3
+    assert items[2].history[-1] == TURNS[1][:2]
     with pytest.raises(DataError, match="reversed"):
         QAItem("Who?", STORY, [Answer("Ada", 3, 0)])
 
@@ -281,7 +328,7 @@ def test_a_plain_answer_that_needs_a_guess_is_reported():
         items = read_qa(
             [{"question": "?", "context": "Ada went north, went far.", "answers": x} for x in ("no", "went")]
         )
-    assert "inside a word" in items.report.repaired[0].reason and "occurs 2 times" in items.report.skipped[0].reason
+    assert "inside a word" in items.report.repaired[0].reason and "occurs 2 times" in items.report.repaired[1].reason
 
 
 @pytest.mark.parametrize("name", ["text", "gold", "Correct Answer", "label", "answer_start"])

@@ -3,15 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from fastai.data.block import CategoryBlock, DataBlock
-from fastai.data.core import Datasets
+from fastai.data.block import DataBlock
 from fastai.data.transforms import RandomSplitter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastbunch import DataWarning
-from fastbunch.qa import Answer, QABlock, QADataBunch, QAItem, ToQAItem, read_qa
-from fastbunch.qa.loader import QALoader
+from fastbunch.qa import Answer, QABlock, QADataBunch, QAItem, read_qa
 from fastbunch.qa.windows.words import WordCache
 from helpers import same_batches
 from qa.making import FAMILIES, STORY, bunch, coqa, own_rows, rows_of, squad, squad_rows, tokenizer, write_json
@@ -39,8 +37,11 @@ AWKWARD = [
 
 
 def loader(items, family="bytes", training=False, **options):
-    dataset = Datasets(read_qa(items), [[ToQAItem(tokenizer(family))]], split_idx=int(not training))
-    return QALoader(dataset, bs=8, **{"max_length": 64, "stride": 16, **options})
+    block = QABlock(tokenizer=tokenizer(family), **{"max_length": 64, "stride": 16, **options})
+    items = read_qa(items)
+    dblock = DataBlock(block, splitter=lambda given: (range(len(given)), []))
+    dls = dblock.dataloaders(items if training else read_qa(QAItem("?", "a")), bs=8, shuffle=False, drop_last=False)
+    return dls.train if training else dls.test_dl(items, with_labels=True)
 
 
 def marked(rows, family="bytes"):
@@ -220,24 +221,21 @@ def test_what_cannot_work_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             bunch(coqa(), **options)
-    with pytest.raises(ValueError, match="only block"):
-        DataBlock(blocks=(QABlock(tokenizer=tokenizer()), CategoryBlock), get_y=lambda item: item.kind).dataloaders(
-            read_qa(coqa())
-        )
     with pytest.raises(TypeError, match="must give a QAItem"):
         bunch(coqa(), item_tfms=lambda item: np.zeros(2)).one_batch()
 
 
-@pytest.mark.parametrize(("max_length", "stride"), [(32, 10), (128, 42), (133, 44), (192, 128), (384, 128)])
+@pytest.mark.parametrize(("max_length", "stride"), [(32, 10), (128, 42), (133, 44), (134, 44), (163, 54), (164, 128), (384, 128)])
 def test_the_default_stride_gives_way_only_where_it_cannot_fit(max_length, stride):
     item = asking(STORY * 30, "1784")
     dls = QADataBunch.from_source([item], tokenizer=tokenizer(), max_length=max_length, valid_pct=0)
     assert dls.stride == stride and rows_of(dls.test_dl([item])) == own_rows(tokenizer(), item, max_length, stride)
 
 
-def test_a_default_stride_that_only_just_fits_is_kept_with_a_warning():
-    with pytest.warns(UserWarning, match="pass a lower stride"):
-        assert QADataBunch.from_source(coqa(), tokenizer=tokenizer(), max_length=134, valid_pct=0).stride == 128
+def test_the_default_stride_leaves_a_question_whole():
+    item = asking(STORY * 30, "1784", "How old is the mill beside the river?")
+    dls = QADataBunch.from_source([item], tokenizer=tokenizer(), max_length=134, valid_pct=0)
+    assert {tokenizer().decode(ids[1 : ids.index(2)]) for ids, *_ in rows_of(dls.test_dl([item]))} == {item.question}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

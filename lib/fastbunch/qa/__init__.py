@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['Answer', 'AnswerExactMatch', 'AnswerF1', 'QABlock', 'QADataBunch', 'QAItem', 'QAItemList', 'QALoss', 'QAModel',
-           'ToQAItem', 'demo_items', 'hf_trainer', 'original_layout', 'qa_learner', 'read_qa', 'score_answers',
-           'write_predictions']
+           'QATokens', 'ToQAItem', 'TokenizeQuestions', 'demo_items', 'hf_trainer', 'original_layout', 'qa_learner',
+           'read_qa', 'score_answers', 'write_predictions']
 
 # %% ../../../nbs/api/qa/00_package.ipynb #e93c9010
+from ..core.io.versions import link_old_modules
 from ..language.trainer import hf_trainer
 from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss
 from .answers.scoring import score_answers, write_predictions
@@ -18,7 +19,8 @@ from .learner import qa_learner
 from .lists import QAItemList
 from .model import QAModel
 from .readers import read_qa
-from .transforms import ToQAItem, original_layout
+from .transforms import TokenizeQuestions, ToQAItem, original_layout
+from .windows.tokens import QATokens
 
 # %% ../../../nbs/api/qa/00_package.ipynb #d08c9e40
 _all_ = [
@@ -31,7 +33,9 @@ _all_ = [
     "QAItemList",
     "QALoss",
     "QAModel",
+    "QATokens",
     "ToQAItem",
+    "TokenizeQuestions",
     "demo_items",
     "hf_trainer",
     "original_layout",
@@ -40,3 +44,4 @@ _all_ = [
     "score_answers",
     "write_predictions",
 ]
+link_old_modules(__name__)

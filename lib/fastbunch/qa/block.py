@@ -6,23 +6,37 @@
 __all__ = ['QABlock', 'QADataBunch']
 
 # %% ../../../nbs/api/qa/08_block.ipynb #52f634b2
+from dataclasses import dataclass
 from typing import Any
 
 from ..core.data.loading.block import Block
 from ..core.data.loading.databunch import DataBunch
-from .loader import QALoader
+from ..language.tokenizers import load_tokenizer
+from .collator import QACollator, RowSizes
 from .readers import read_qa
-from .transforms import plain_encoder
-from .windows.options import Windowing
+from .transforms import HISTORY, VOCAB_SIZE, TokenizeQuestions, ToQAItem
 
-# %% ../../../nbs/api/qa/08_block.ipynb #072c16dd
-class QABlock(Windowing, Block):
-    "Questions for a `DataBlock`. It makes its own targets, so it is the only block."
+# %% ../../../nbs/api/qa/08_block.ipynb #d3758b9c
+@dataclass(kw_only=True, eq=False, repr=False)
+class QABlock(RowSizes, Block):
+    "Questions about passages. Alone it marks their answers, and beside a target block it is an input."
 
-    loader_type = QALoader
+    tokenizer: Any = None  # A fast tokenizer, a hub name or a folder; trained on the training split if left out
+    vocab_size: int = VOCAB_SIZE  # The most tokens of a tokenizer that is trained
+    history: int = HISTORY  # The most earlier turns of a dialogue to put before the question
+    narrow: bool = True  # Train on the part of CoQA's evidence that best matches the answer
+    collator_type = QACollator
 
-    def declare(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return arguments | {"type_tfms": plain_encoder(self.tokenizer)}
+    def check(self) -> None:
+        super().check()
+        if self.tokenizer is not None:
+            self.tokenizer = load_tokenizer(self.tokenizer)
+
+    def declare(self) -> dict[str, Any]:
+        tokenize = TokenizeQuestions(
+            self.tokenizer, vocab_size=self.vocab_size, history=self.history, narrow=self.narrow
+        )
+        return {"type_tfms": ToQAItem(), "item_tfms": tokenize}
 
 # %% ../../../nbs/api/qa/08_block.ipynb #3b343d87
 class QADataBunch(DataBunch):

@@ -6,9 +6,9 @@
 __all__ = ['Kind', 'KINDS', 'SPAN', 'YES', 'NO', 'UNKNOWN', 'Scoring', 'Turn', 'Answer', 'QAItem']
 
 # %% ../../../nbs/api/qa/02_item.ipynb #2178290f
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from matplotlib.axes import Axes
 
@@ -16,7 +16,7 @@ from ..core.data.items import Item
 from ..core.io.options import check_choice
 from ..core.io.report import DataError
 from ..language.display import Part, draw_text
-from .spans import locate
+from .spans import likeliest, locate
 
 # %% ../../../nbs/api/qa/02_item.ipynb #f49c71eb
 Kind = Literal["span", "yes", "no", "unknown"]
@@ -40,10 +40,18 @@ _SCORINGS = get_args(Scoring)
 Turn = tuple[str, str]  # An earlier question and its answer
 
 
-def _checked(answer: Answer | str, passage: str, is_evidence: bool) -> Answer:
-    if isinstance(answer, str):
-        start, end = locate(passage, answer)
-        return Answer(passage[start:end], start, end)
+def _found(text: str, passage: str, question: str, repairs: list[str]) -> Answer:
+    try:
+        start, end = locate(passage, text)
+    except DataError as error:
+        if (span := likeliest(passage, text, question)) is None:
+            raise
+        start, end = span
+        repairs.append(f"{error}; took the likeliest place, at offset {start}")
+    return Answer(passage[start:end], start, end)
+
+
+def _checked(answer: Answer, passage: str, is_evidence: bool) -> Answer:
     check_choice("kind", answer.kind, KINDS)
     if answer.start == answer.end == -1:
         return answer
@@ -67,19 +75,21 @@ class QAItem(Item):
 
     question: str  # Must not be blank
     passage: str = field(repr=False)  # Of any length
-    answers: tuple[Answer, ...] | None  # A str must occur once in the passage
+    answers: tuple[Answer, ...] | None  # A str is looked for in the passage
     history: tuple[Turn, ...] = field(repr=False)  # Earlier questions with their answers, oldest first
     id: str = field(repr=False)  # Of the question, or in CoQA of the story
     turn: int = field(repr=False)  # In CoQA, from 1
     domain: str = field(repr=False)  # CoQA's `source`, or SQuAD's `title`
     scoring: Scoring = field(repr=False)  # Whose official rules apply
     source: str = field(repr=False, compare=False)  # Where it came from, for messages
+    meta: Mapping[str, Any] = field(repr=False, compare=False)  # Its other columns
+    repairs: tuple[str, ...] = field(default=(), repr=False, compare=False)  # For the report of the list that it joins
 
     def __init__(
         self,
         question: str,  # Must not be blank
         passage: str,  # Of any length
-        answers: Sequence[Answer | str] | str | None = None,  # A str must occur once in the passage
+        answers: Sequence[Answer | str] | str | None = None,  # A str is looked for in the passage
         *,
         history: Sequence[Sequence[str | Answer]] = (),  # Earlier questions with their answers, oldest first
         id: str = "",  # Of the question, or in CoQA of the story
@@ -87,6 +97,8 @@ class QAItem(Item):
         domain: str = "",  # CoQA's `source`, or SQuAD's `title`
         scoring: Scoring = "squad2",  # Whose official rules apply
         source: str = "",  # Where it came from, for messages
+        meta: Mapping[str, Any] | None = None,  # Its other columns
+        repairs: Sequence[str] = (),  # What was mended in it, for the report of the list that it joins
     ) -> None:
         if not (isinstance(question, str) and isinstance(passage, str)):
             raise TypeError(
@@ -95,12 +107,11 @@ class QAItem(Item):
         if not question.strip():
             raise DataError("the question is blank")
         check_choice("scoring", scoring, _SCORINGS)
+        repairs = list(repairs)
         if answers is not None:
             given = [answers] if isinstance(answers, str | Answer) else answers
-            checked = tuple(_checked(answer, passage, scoring == "coqa") for answer in given)
-            if checked and checked[0].kind == "span" and checked[0].start < 0:
-                raise DataError(f"the first answer, {checked[0].text[:60]!r}, has no offsets to train on")
-            answers = checked
+            placed = [_found(each, passage, question, repairs) if isinstance(each, str) else each for each in given]
+            answers = tuple(_checked(answer, passage, scoring == "coqa") for answer in placed)
         vars(self).update(  # Past the `__setattr__` of a frozen class
             question=question.strip(),
             passage=passage,
@@ -111,6 +122,8 @@ class QAItem(Item):
             domain=domain,
             scoring=scoring,
             source=source,
+            meta=dict(meta or {}),
+            repairs=tuple(repairs),
         )
 
     @property
@@ -131,7 +144,9 @@ class QAItem(Item):
         parts: list[Part] = [(self.question, "#cfe3f7")]
         if self.answers is not None and answer.text != self.passage[start:end]:
             parts += [(" → ", None), (answer.text or "no answer", "gold")]
-        skipped = self.passage.rfind(" ", start - 200, start - 160) + 1 or start - 160 if start > 200 else 0
+        skipped = 0
+        if start > 200:  # Begin at a word shortly before the answer
+            skipped = self.passage.rfind(" ", start - 200, start - 160) + 1 or start - 160
         parts += [("\n" + "… " * bool(skipped) + self.passage[skipped:start], None), (self.passage[start:end], "gold")]
         ax = draw_text(ctx, [*parts, (self.passage[end : end + 4000], None)], figsize=figsize)
         if title:

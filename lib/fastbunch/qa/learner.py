@@ -19,20 +19,19 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..core.data.loading.loader import PlannedDL
 from ..core.io.files import FilePath
 from ..core.io.options import check_count
-from ..core.train.callbacks import pad_to_widest
 from ..core.train.learner import BunchLearner
-from ..core.train.orders import Order
 from ..language.tokenizers import load_tokenizer
 from ..language.trainer import tokenizer_for
 from .answers.decoding import Reading
 from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss, threshold_for
+from .collator import is_qa_loader, latest_windows
 from .item import KINDS, NO, YES, Answer, QAItem
 from .lists import kinds_of
-from .loader import QALoader
-from .model import RULED_OUT, QAModel, without_padding
-from .readers import read_qa
+from .model import QAModel, without_padding
+from .readers import read_questions
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #6f29dbd4
 def _logits(output: Any, attention: Tensor) -> tuple[Tensor, ...]:
@@ -42,16 +41,8 @@ def _logits(output: Any, attention: Tensor) -> tuple[Tensor, ...]:
 
 
 class _NoAnswersInPadding(Callback):
-    order = Order.OWN_PADDING
-
     def after_pred(self) -> None:
         self.learn.pred = _logits(self.pred, self.xb[1])
-
-    def after_validate(self) -> None:
-        gathered = getattr(self.learn, "gather_preds", None)
-        if gathered is not None and vars(gathered).get("preds"):
-            parts = [pad_to_widest(part, RULED_OUT) for part in zip(*gathered.preds, strict=True)]
-            gathered.preds = list(zip(*parts, strict=True))
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #69c0d7e3
 def _check_threshold(threshold: float) -> float:
@@ -64,16 +55,16 @@ class QALearner(BunchLearner):
     "A `Learner` that answers questions."
 
     pipeline = "qa"
-    null_threshold: float = 0.0
-    max_answer_tokens: int = 30
+    null_threshold: float
+    max_answer_tokens: int
 
-    def _read(self, loader: QALoader, n_best: int = 1, max_answer_tokens: int | None = None) -> Reading:
+    def _read(self, loader: PlannedDL, n_best: int = 1, max_answer_tokens: int | None = None) -> Reading:
         longest = self.max_answer_tokens if max_answer_tokens is None else max_answer_tokens
         reading = None
         with self.evaluating() as model:
             model.to(loader.device)
             for batch in loader:
-                windows, numbers = loader.latest_windows()
+                windows, numbers = latest_windows(loader)
                 reading = reading or Reading(windows, max_answer_tokens=longest, n_best=n_best)
                 reading.add(numbers, _logits(model(*batch[: loader.n_inp]), batch[1]))
         if reading is None:
@@ -110,22 +101,28 @@ class QALearner(BunchLearner):
         null_threshold: float | None = None,  # If left out the learner's, or for SQuAD 1.1 no abstaining
         max_answer_tokens: int | None = None,  # The learner's if left out
     ) -> list[Answer]:
-        "The best answer to each question in `source`, in order."
-        loader = self.dls.valid if source is None else self.dls.test_dl(read_qa(source))
+        "The best answer to each question in `source`, in order. A row that cannot be read gets an empty one."
+        loader = self.dls.valid
+        if source is not None:
+            loader = self.dls.test_dl(read_questions(source, None, keeps_every_row=True))
         threshold, reading = self._threshold(null_threshold), self._read(loader, 1, max_answer_tokens)
-        threshold = threshold_for(reading.windows.items, threshold) if null_threshold is None else threshold
+        threshold = threshold_for(reading.windows.tokens.items, threshold) if null_threshold is None else threshold
         return [answers[0] for answers in reading.answers(threshold)]
 
     def predict(self, item: object, rm_type_tfms: int | None = None, with_input: bool = False) -> tuple[Any, ...]:
         "The `Answer` over all windows; its start, end and kind as a tensor; and each window's start and end chances."
         loader = self.dls.test_dl([item], rm_type_tfms=rm_type_tfms, num_workers=0)
         logits = self.get_preds(dl=loader, act=tuple, reorder=False)[0]
-        windows = loader.latest_windows()[0]
+        windows = latest_windows(loader)[0]
         reading = Reading(windows, max_answer_tokens=self.max_answer_tokens)
-        reading.add(loader.position[0].batches.order, logits)
-        ((answer,),) = reading.answers(threshold_for(windows.items, self.null_threshold))
+        reading.add(np.array(loader.get_idxs()), logits)
+        ((answer,),) = reading.answers(threshold_for(windows.tokens.items, self.null_threshold))
         decoded = torch.tensor([answer.start, answer.end, KINDS.index(answer.kind)])
-        return (windows.items[0],) * with_input + (answer, decoded, torch.stack(logits[:2], 1).float().softmax(-1))
+        return (windows.tokens.items[0],) * with_input + (
+            answer,
+            decoded,
+            torch.stack(logits[:2], 1).float().softmax(-1),
+        )
 
     def save_pretrained(
         self,
@@ -136,13 +133,12 @@ class QALearner(BunchLearner):
             raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
         folder = Path(folder).expanduser()
         self.model.save_pretrained(folder)
-        tokenizer_for(
-            getattr(self.model, "network", self.model), self.dls.tokenizer, self.dls.max_length
-        ).save_pretrained(folder)
+        network = getattr(self.model, "network", self.model)
+        tokenizer_for(network, self.dls.tokenizer, self.dls.max_length).save_pretrained(folder)
         return folder
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #efbe11b6
-def _check_fit(model: QAModel, loader: QALoader) -> None:
+def _check_fit(model: QAModel, loader: PlannedDL) -> None:
     name = model.network.name_or_path
     try:
         own = load_tokenizer(name).get_vocab() if name and name != loader.tokenizer.name_or_path else {}
@@ -160,9 +156,9 @@ def _check_fit(model: QAModel, loader: QALoader) -> None:
         )
 
 
-def has_verdicts(loader: QALoader) -> bool:
+def has_verdicts(loader: PlannedDL) -> bool:
     "Whether any of the questions is answered yes or no."
-    return bool(np.isin(kinds_of(loader._whole_split()), [YES, NO]).any())
+    return bool(np.isin(kinds_of(loader.lists[0]), [YES, NO]).any())
 
 
 def _encoder_and_heads(model: QAModel) -> list[list[nn.Parameter]]:
@@ -176,14 +172,15 @@ def qa_learner(
     model: Any = None,  # A hub name, a folder, one of transformers' models or any module; a small new BERT if left out
     *,
     null_threshold: float = 0.0,  # Abstain when "no answer" leads the best span by more than this
-    max_answer_tokens: int = 30,  # The longest span that is considered
+    max_answer_tokens: int | None = None,  # The longest span; 30, or enough for 99% of the training answers
     **learner_options: Any,  # For fastai's `Learner`
 ) -> QALearner:
     "A learner that marks answers, and reports the official exact match and F1."
     from transformers import PreTrainedModel
 
-    if not isinstance(loader := dls.train, QALoader):
-        raise ValueError("qa_learner needs the loaders of a QABlock")
+    if not is_qa_loader(loader := dls.train):
+        raise ValueError("qa_learner needs the loaders of a QABlock that has no target block beside it")
+    max_answer_tokens = loader.max_answer_tokens if max_answer_tokens is None else max_answer_tokens
     check_count("max_answer_tokens", max_answer_tokens)
     _check_threshold(null_threshold)
     if model is None:

@@ -19,7 +19,7 @@ from ...core.data.loading.runtime import send
 from ...core.io.options import check_count
 from ..item import KINDS, NO, YES, Answer
 from ..spans import with_marks
-from ..windows.rows import Windows
+from ..windows.rows import ANSWER_TOKENS, Windows
 
 # %% ../../../../nbs/api/qa/answers/00_decoding.ipynb #7b44f2c7
 def best_spans(start: Tensor, end: Tensor, max_tokens: int, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,7 +33,7 @@ def best_spans(start: Tensor, end: Tensor, max_tokens: int, k: int = 1) -> tuple
 class Reading:
     "What a model has found so far in `windows`."
 
-    def __init__(self, windows: Windows, *, max_answer_tokens: int = 30, n_best: int = 1) -> None:
+    def __init__(self, windows: Windows, *, max_answer_tokens: int = ANSWER_TOKENS, n_best: int = 1) -> None:
         check_count("max_answer_tokens", max_answer_tokens)
         check_count("n_best", n_best)
         self.windows, self.max_answer_tokens, self.n_best = windows, max_answer_tokens, n_best
@@ -67,13 +67,13 @@ class Reading:
             self._decide(index, sorted(candidates[index]), min(null_scores[index]), null_threshold)
             if index in null_scores
             else []
-            for index in range(len(self.windows.items))
+            for index in range(len(self.windows.tokens.items))
         ]
 
     def _decide(
         self, index: int, candidates: list[tuple[float, int, int, int]], null: float, threshold: float
     ) -> list[Answer]:
-        passage, spans = self.windows.items[index].passage, self.windows.tokens.spans
+        passage, spans = self.windows.tokens.items[index].passage, self.windows.tokens.spans
         found: dict[tuple[int, int], Answer] = {}
         verdict = None
         for cost, first, last, kind in candidates:

@@ -19,9 +19,10 @@ from torch.nn.functional import cross_entropy
 from ...core.data.plans import IGNORE
 from .decoding import Reading, best_spans
 from .scoring import score_one
+from ..collator import is_qa_loader, latest_windows
 from ..item import NO, SPAN, UNKNOWN
 from ..lists import QAItemList
-from ..loader import QALoader
+from ..windows.rows import ANSWER_TOKENS
 
 # %% ../../../../nbs/api/qa/answers/02_metrics.ipynb #e73f66e3
 class QALoss(nn.Module):
@@ -47,7 +48,7 @@ class QALoss(nn.Module):
     def decodes(self, chances: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         "Each window's likeliest start, end and kind, from what `activation` gave."
         start, end = (part.log() for part in chances[:2])
-        scores, first, last = (part[:, 0] for part in best_spans(start[:, 1:], end[:, 1:], 30))
+        scores, first, last = (part[:, 0] for part in best_spans(start[:, 1:], end[:, 1:], ANSWER_TOKENS))
         found = scores >= start[:, 0] + end[:, 0]
         kind = chances[2][:, : NO + 1].argmax(1) if len(chances) > 2 else torch.full_like(first, SPAN)
         return (first + 1) * found, (last + 1) * found, kind.masked_fill(~found & (kind == SPAN), UNKNOWN)
@@ -55,7 +56,7 @@ class QALoss(nn.Module):
 # %% ../../../../nbs/api/qa/answers/02_metrics.ipynb #bf14069e
 def threshold_for(items: QAItemList, null_threshold: float) -> float:
     "`null_threshold`, or infinity if all of `items` are from SQuAD 1.1."
-    return math.inf if all(scoring == "squad1" for scoring in items._texts("scoring")) else null_threshold
+    return math.inf if all(scoring == "squad1" for scoring in items.texts("scoring")) else null_threshold
 
 
 class _AnswerMetric(Metric):
@@ -66,11 +67,12 @@ class _AnswerMetric(Metric):
         self.reading = None
 
     def accumulate(self, learn: Learner) -> None:
-        if not isinstance(learn.dl, QALoader):  # `show_results` passes a bare batch
+        if not is_qa_loader(learn.dl):  # `show_results` passes a bare batch
             return
-        windows, numbers = learn.dl.latest_windows()
+        windows, numbers = latest_windows(learn.dl)
         if self.reading is None:
-            self.reading = Reading(windows, max_answer_tokens=getattr(learn, "max_answer_tokens", 30))
+            longest = getattr(learn, "max_answer_tokens", learn.dl.collator.max_answer_tokens)
+            self.reading = Reading(windows, max_answer_tokens=longest)
             self.null_threshold = getattr(learn, "null_threshold", 0.0)
         self.reading.add(numbers, learn.pred)
 
@@ -78,7 +80,7 @@ class _AnswerMetric(Metric):
     def value(self) -> float | None:
         if self.reading is None:
             return None
-        items = self.reading.windows.items
+        items = self.reading.windows.tokens.items
         pairs = zip(items, self.reading.answers(threshold_for(items, self.null_threshold)), strict=True)
         scores = [score_one(item, found[0] if found else None) for item, found in pairs if item.answers is not None]
         return 100 * fmean(score[self.column] for score in scores) if scores else None

@@ -7,12 +7,15 @@ __all__ = ['Fields', 'ANSWER_NAMES', 'NAMES', 'Names', 'like_labels']
 
 # %% ../../../../nbs/api/qa/formats/01_fields.ipynb #b5cce0a6
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from ...core.io.options import check_choice
 from ...core.io.tables import column_name
+from .cells import is_blank
 
 # %% ../../../../nbs/api/qa/formats/01_fields.ipynb #f174248f
 Fields = Mapping[str, Any]
@@ -21,7 +24,6 @@ NAMES = (
     *("question", "context", *ANSWER_NAMES, "text", "answer_start", "is_impossible", "id", "title", "split"),
     *("data", "paragraphs", "qas", "story", "questions", "input_text", "span_start", "span_end", "span_text"),
 )
-_ALSO_READ = ("version", "header", "qid", "subset", "detected_answers", "source", "additional_answers")
 _FLATTENED = {"answers.text": "answers", "answers.answer_start": "answer_start"}  # By `datasets` and by pandas
 _LABEL = re.compile(
     r"(?!plausible).*(answer|label|target|gold|truth|response|solution|reference).*|text|output|spans?|ans|a"
@@ -59,13 +61,18 @@ class Names:
         usual = ["question", "context", "story", "answers", "paragraphs", "version"]
         return [*usual, *(name for ours, name in self.theirs.items() if ours in usual)]
 
-    def needed(self, columns: list[Any]) -> list[Any]:
-        "Those of a table's `columns` that may be read or reported; all of them, if it is not known to hold questions."
-        plain = {column: column_name(column) for column in columns}
-        if not any(self.theirs.get(ours, ours) in plain.values() for ours in ("context", "story")):
-            return columns
-        wanted = {*NAMES, *_ALSO_READ, *self.theirs.values(), *like_labels(plain.values())}
-        return [column for column in columns if plain[column] in wanted]
+    def unused(self, record: Mapping[Any, Any], used: Collection[str]) -> dict[str, Any]:
+        "The plain values of `record` that are neither among our `used` names nor named by the user."
+        others = {}
+        for name, value in record.items():
+            if _plain(name) in used or _plain(name) in self.theirs.values() or _plain(name) in _FLATTENED:
+                continue
+            value = value.item() if isinstance(value, np.generic) else value
+            if isinstance(value, str | int) or (isinstance(value, float) and not is_blank(value)):
+                others[str(name)] = value
+            elif is_blank(value):
+                others[str(name)] = None
+        return others
 
 
 def like_labels(names: Iterable[str]) -> list[str]:

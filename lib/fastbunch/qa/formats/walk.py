@@ -6,7 +6,8 @@
 __all__ = ['find_questions']
 
 # %% ../../../../nbs/api/qa/formats/03_walk.ipynb #7558f9f8
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +16,80 @@ from ...core.io.records import read_records
 from ...core.io.report import DataError, Report, cause
 from ...core.io.sources import Source
 from .cells import as_list, as_records, as_text, is_blank, structured
-from .fields import Fields, Names, like_labels
-from .labels import by_turn, coqa_answer, coqa_kind, squad_answers
-from ..item import Answer, QAItem, Scoring, Turn
+from .fields import ANSWER_NAMES, Fields, Names, like_labels
+from .labels import by_turn, coqa_answer, coqa_kind, label_name, squad_answers
+from ..item import Answer, QAItem, Turn
 
-# %% ../../../../nbs/api/qa/formats/03_walk.ipynb #c7d240ce
-class _Questions:
+# %% ../../../../nbs/api/qa/formats/03_walk.ipynb #4cf277e7
+_OF_A_QUESTION = {"question", "context", *ANSWER_NAMES, "answer_start", "is_impossible", "id", "title", "split"}
+_OF_MRQA = {"qid", "subset", "detected_answers"}
+_OF_A_STORY = {"story", "questions", "answers", "additional_answers", "id", "source", "split"}
+
+
+def _inside(cell: Any, name: str) -> list[Any]:
+    "The records in `cell`, which `datasets` turns into a dict of lists and a CSV file prints."
+    value = structured(cell)
+    is_table = isinstance(value, Mapping) and value and all(isinstance(each, list) for each in value.values())
+    return as_records(value, name) if is_table and not {"qas", "paragraphs"} & value.keys() else as_list(value)
+
+
+class _Walk:
     "What has been found in one source."
 
-    def __init__(self, name: str, names: Names, report: Report) -> None:
-        self.name, self.names, self.report = name, names, report
+    def __init__(self, name: str, names: Names, report: Report, keeps_every_row: bool) -> None:
+        self.name, self.names, self.report, self.keeps_every_row = name, names, report, keeps_every_row
         self.found: list[tuple[QAItem, str]] = []  # Each with its split
         self.passages: dict[str, str] = {}  # So that a table's copies of one are held once
-        self.unread: dict[str, None] = {}
-        self.n_seen, self.is_squad2 = 0, False
+        self.unread: dict[str, None] = {}  # The fields of unlabelled questions that look like labels
+        self.header: Fields = {}
+        self.n_seen, self.n_unknown, self.is_squad2 = 0, 0, False
 
-    def passage(self, record: Fields, name: str) -> str:
-        if not (passage := as_text(record.get(name), name)) or passage.isspace():
-            raise DataError(f"the {name} is empty")
-        return self.passages.setdefault(passage, passage)
+    def visit(self, place: str, record: Any, above: Fields) -> None:
+        own = self.names(record)
+        fields = {**own, **{name: value for name, value in above.items() if is_blank(own.get(name))}}
+        used = _OF_A_QUESTION
+        if "detected_answers" in fields or self.header:
+            fields, used = {"id": fields.get("qid"), "title": fields.get("subset"), **fields}, used | _OF_MRQA
+        place = place if is_blank(fields.get("id")) else str(fields["id"])
+        try:
+            if "question" in fields and "context" in fields:
+                self.question(place, fields, self.names.unused(record, {*used, label_name(fields) or ""}))
+            elif "story" in fields and "questions" in fields and "qas" not in fields:
+                self.story(place, fields, self.names.unused(record, _OF_A_STORY))
+            else:
+                self.descend(place, fields, record, above)
+        except Exception as error:
+            self.skip(f"{self.name}#{place}", cause(error), fields.get("question"), fields.get("context"))
 
-    def identify(self, record: Fields) -> str:
-        self.n_seen += 1
-        return as_text(record.get("id"), "id").strip() or f"{Path(self.name).stem.strip('<>')}-{self.n_seen}"
+    def descend(self, place: str, fields: Fields, record: Any, above: Fields) -> None:
+        handed_down = ["split", "context"]
+        if "qas" not in fields or "title" in self.names.theirs:  # The title of a paragraph is not a domain
+            handed_down.append("title")
+        above = {**above, **{name: fields[name] for name in handed_down if name in fields}}
+        if name := next((name for name in ("qas", "paragraphs") if name in fields), None):
+            for number, each in enumerate(_inside(fields[name], name), 1):
+                self.visit(f"{place}, {'question' if name == 'qas' else 'paragraph'} {number}", each, above)
+        elif isinstance(fields.get("data"), list | Mapping):
+            self.is_squad2 |= str(fields.get("version")).lstrip("v").startswith("2")
+            for number, entry in enumerate(as_list(fields["data"]), 1):
+                self.visit(f"entry {number}", entry, {"split": fields.get("split")})
+        elif isinstance(header := fields.get("header"), Mapping):
+            self.header = {"title": header.get("dataset"), "split": header.get("split")}
+        else:
+            self.n_unknown += 1
+            found = ", ".join(repr(name[:30]) for name in list(fields)[:8]) if fields else f"a {type(record).__name__}"
+            advice = "; `fields` maps those names to the data's own" if fields else ""
+            raise DataError(f"expected question and context, or story and questions, but found {found}{advice}")
 
-    def add(self, item: QAItem, record: Fields, mended: list[str]) -> None:
-        self.found.append((item, split.strip() if isinstance(split := record.get("split"), str) else ""))
-        if item.answers is None:
-            self.unread |= dict.fromkeys(like_labels(record))
-        for change in dict.fromkeys(mended):
-            self.report.repair(item.source, change)
-
-    def question(self, place: str, row: Fields) -> None:
+    def question(self, place: str, row: Fields, meta: Fields) -> None:
         name, passage, mended = self.identify(row), self.passage(row, "context"), list[str]()
         answers = squad_answers(row, passage, self.names, mended)
         self.is_squad2 |= "is_impossible" in row or not answers
         question, title = as_text(row["question"], "question"), as_text(row.get("title"), "title")
-        self.add(QAItem(question, passage, answers, id=name, domain=title, source=f"{self.name}#{place}"), row, mended)
+        about: dict[str, Any] = {"id": name, "domain": title, "source": f"{self.name}#{place}", "meta": meta}
+        self.add(QAItem(question, passage, answers, scoring="squad1", repairs=mended, **about), row)
 
-# %% ../../../../nbs/api/qa/formats/03_walk.ipynb #787c7030
-class _Stories(_Questions):
-    def turns(self, cell: Any) -> dict[int, Fields]:
-        cell = self.names(value) if isinstance(value := structured(cell), Mapping) else value
-        records = as_records(cell, "answers")
-        return by_turn(records if isinstance(cell, Mapping) else list(map(self.names, records)), "answers")
-
-    def story(self, place: str, story: Fields) -> None:
+    def story(self, place: str, story: Fields, meta: Fields) -> None:
         name, passage = self.identify(story), self.passage(story, "story")
         asked = [
             self.names(each) if isinstance(each, Mapping) else {"input_text": each}
@@ -74,77 +103,58 @@ class _Stories(_Questions):
         for turn in answers.keys() - questions.keys():
             self.report.skip(f"{self.name}#{place}, turn {turn}", "the answer has no question")
         history: list[Turn] = []
+        domain = as_text(story.get("source"), "source")
+        about: dict[str, Any] = {"id": name, "domain": domain, "scoring": "coqa", "meta": meta, "history": history}
         for turn in sorted(questions):
-            question, source = (
-                as_text(questions[turn].get("input_text"), "input_text"),
-                f"{self.name}#{place}, turn {turn}",
-            )
+            question = as_text(questions[turn].get("input_text"), "input_text")
             texts = [as_text(each.get(turn, {}).get("input_text"), "input_text") for each in (answers, *others)]
-            mended: list[str] = []
+            source, mended = f"{self.name}#{place}, turn {turn}", list[str]()
             try:
                 if is_labelled and turn not in answers:
                     raise DataError("the question has no answer")
                 more = [Answer(text, kind=coqa_kind(text)) for text in texts[1:] if text.strip()]
-                references = [coqa_answer(answers[turn], passage, mended), *more] if is_labelled else None
-                domain = as_text(story.get("source"), "source")
-                about: dict[str, Any] = {"id": name, "turn": turn, "domain": domain, "source": source}
-                self.add(QAItem(question, passage, references, history=history, scoring="coqa", **about), story, mended)
+                references = [coqa_answer(answers[turn], question, passage, mended), *more] if is_labelled else None
+                self.add(
+                    QAItem(question, passage, references, turn=turn, source=source, repairs=mended, **about), story
+                )
             except DataError as error:
-                self.report.skip(source, str(error))
+                self.skip(source, str(error), question, passage, history)
             history.append((question, texts[0]))
 
-# %% ../../../../nbs/api/qa/formats/03_walk.ipynb #442da77a
-def _inside(cell: Any, name: str) -> list[Any]:
-    "The records in `cell`, which `datasets` turns into a dict of lists and a CSV file prints."
-    value = structured(cell)
-    is_table = isinstance(value, Mapping) and value and all(isinstance(each, list) for each in value.values())
-    return as_records(value, name) if is_table and not {"qas", "paragraphs"} & value.keys() else as_list(value)
+    def turns(self, cell: Any) -> dict[int, Fields]:
+        if isinstance(value := structured(cell), Mapping):
+            return by_turn(as_records(self.names(value), "answers"), "answers")
+        return by_turn([self.names(each) for each in as_records(value, "answers")], "answers")
 
+    def passage(self, record: Fields, name: str) -> str:
+        if not (passage := as_text(record.get(name), name)) or passage.isspace():
+            raise DataError(f"the {name} is empty")
+        return self.passages.setdefault(passage, passage)
 
-class _Walk(_Stories):
-    header: Fields = {}
-    n_unknown = 0
+    def identify(self, record: Fields) -> str:
+        self.n_seen += 1
+        return as_text(record.get("id"), "id").strip() or f"{Path(self.name).stem.strip('<>')}-{self.n_seen}"
 
-    def visit(self, place: str, record: Any, above: Fields) -> None:
-        own = self.names(record)
-        fields = {**own, **{name: value for name, value in above.items() if is_blank(own.get(name))}}
-        if "detected_answers" in fields or self.header:
-            fields = {"id": fields.get("qid"), "title": fields.get("subset"), **fields}
-        place = place if is_blank(fields.get("id")) else str(fields["id"])
-        try:
-            if "question" in fields and "context" in fields:
-                self.question(place, fields)
-            elif "story" in fields and "questions" in fields and "qas" not in fields:
-                self.story(place, fields)
-            else:
-                self.descend(place, fields, record, above)
-        except Exception as error:
-            self.report.skip(f"{self.name}#{place}", cause(error))
+    def add(self, item: QAItem, record: Fields) -> None:
+        self.found.append((item, split.strip() if isinstance(split := record.get("split"), str) else ""))
+        if item.answers is None:
+            self.unread |= dict.fromkeys(like_labels(record))
 
-    def descend(self, place: str, fields: Fields, record: Any, above: Fields) -> None:
-        is_titled = "qas" not in fields or "title" in self.names.theirs  # The title of a paragraph is not a domain
-        above = {
-            **above,
-            **{name: fields[name] for name in ("split", "context", *["title"] * is_titled) if name in fields},
-        }
-        if name := next((name for name in ("qas", "paragraphs") if name in fields), None):
-            for number, each in enumerate(_inside(fields[name], name), 1):
-                self.visit(f"{place}, {'question' if name == 'qas' else 'paragraph'} {number}", each, above)
-        elif isinstance(fields.get("data"), list | Mapping):
-            self.is_squad2 |= str(fields.get("version")).lstrip("v").startswith("2")
-            for number, entry in enumerate(as_list(fields["data"]), 1):
-                self.visit(f"entry {number}", entry, {"split": fields.get("split")})
-        elif isinstance(header := fields.get("header"), Mapping):
-            self.header = {"title": header.get("dataset"), "split": header.get("split")}
-        else:
-            self.n_unknown += 1
-            found = ", ".join(repr(name[:30]) for name in list(fields)[:8]) if fields else f"a {type(record).__name__}"
-            advice = "; `fields` maps those names to the data's own" * bool(fields)
-            raise DataError(f"expected question and context, or story and questions, but found {found}{advice}")
+    def skip(self, source: str, reason: str, question: Any, passage: Any, history: Sequence[Turn] = ()) -> None:
+        self.report.skip(source, reason)
+        if self.keeps_every_row:
+            if not all(isinstance(text, str) and text.strip() for text in (question, passage)):
+                question, passage = "?", ""
+            self.found.append((QAItem(question, passage, history=history, scoring="squad1", source=source), ""))
 
 # %% ../../../../nbs/api/qa/formats/03_walk.ipynb #ba2287a7
 class _Unnamed(Source):
     suffix = ""
+
+
+def _without_tokens(columns: list[Any]) -> list[Any]:
+    "MRQA's own tokens are most of its tables, and nothing needs them."
+    return [name for name in columns if name not in ("context_tokens", "question_tokens")]
 
 
 def _records(source: Source, names: Names, report: Report) -> Iterator[tuple[str, Any]]:
@@ -154,15 +164,19 @@ def _records(source: Source, names: Names, report: Report) -> Iterator[tuple[str
     if not (is_text or is_table or isinstance(data, Mapping)):
         if not isinstance(data, Iterable):
             raise DataError(f"a {type(data).__name__} is not a file, a record or a table")
-        source = source._replace(data=list(data))
-    unit, readable = "line" if is_text and source.suffix != ".json" else "row", _Unnamed(*source) if is_text else source
-    for number, record in read_records(readable, report, wanted=names.known(), choose=names.needed, place="#line {}"):
+        source = replace(source, data=list(data))
+    unit = "line" if is_text and source.suffix != ".json" else "row"
+    if is_text:
+        source = _Unnamed(source.name, data, context=source.context)
+    for number, record in read_records(source, report, wanted=names.known(), choose=_without_tokens, place="#line {}"):
         yield f"{unit} {number + is_table}", record
 
 
-def find_questions(source: Source, names: Names, report: Report) -> Iterator[tuple[QAItem, Scoring, str]]:
-    "Each question in `source`, with the rules that score it and the split that the data names."
-    walk, n_records = _Walk(source.name, names, report), 0
+def find_questions(
+    source: Source, names: Names, report: Report, keeps_every_row: bool = False
+) -> Iterator[tuple[QAItem, str]]:
+    "Each question in `source`, with the split that the data names."
+    walk, n_records = _Walk(source.name, names, report, keeps_every_row), 0
     for place, record in _records(source, names, report):
         walk.visit(place, record, walk.header)
         n_records += 1
@@ -178,4 +192,6 @@ def find_questions(source: Source, names: Names, report: Report) -> Iterator[tup
         )
         report.skip(source.name, reason, advisory=True)
     for item, split in walk.found:
-        yield item, item.scoring if item.scoring == "coqa" or walk.is_squad2 else "squad1", split
+        if walk.is_squad2 and item.scoring == "squad1":
+            vars(item)["scoring"] = "squad2"  # Nobody else has the item yet
+        yield item, split
