@@ -9,6 +9,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from fastai.data.core import Datasets, TfmdDL
+from fastcore.basics import noop
 
 from benchmarks.harness import Work, compare, verdict
 from fastbunch.core.io.files import cache_folder
@@ -18,6 +20,8 @@ from fastbunch.qa.windows import words
 
 MAX_LENGTH, STRIDE = 384, 128
 RECIPE = "transformers' QA example recipe"
+STOCK = "stock TfmdDL on ready-made tensors"
+PRETRAINED = "distilbert/distilbert-base-cased-distilled-squad"
 
 
 def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
@@ -93,7 +97,7 @@ def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
         if cold:
             shutil.rmtree(cache_folder(), ignore_errors=True)
         items = read_qa(path, n_workers=1) if from_file else QAItemList.load(saved)
-        dls = QADataBunch.from_source(items, tokenizer=tokenizer, valid_pct=0, drop_last=False, device="cpu")
+        dls = QADataBunch.from_source(items, tokenizer=tokenizer, bs=64, valid_pct=0, drop_last=False, device="cpu")
         assert sum(len(batch[0]) for batch in dls.train) >= len(rows)
         return len(rows)
 
@@ -118,6 +122,19 @@ def _contenders(path: Path, tokenizer: Any) -> dict[str, Work]:
     }
 
 
+def _with_a_users_transform(path: Path, tokenizer: Any) -> dict[str, Work]:
+    dls = QADataBunch.from_source(path, tokenizer=tokenizer, valid_pct=0, item_tfms=lambda item: item, device="cpu")
+    rows = [torch.zeros(MAX_LENGTH // 2, dtype=torch.int64) for _ in range(len(dls.train_ds))]
+    stock = TfmdDL(Datasets(rows, [[noop]]), bs=dls.bs, shuffle=True, num_workers=0, after_item=lambda row: row)
+
+    def epoch(loader: Any) -> int:
+        for _ in loader:
+            pass
+        return len(rows)
+
+    return {"item_tfms=lambda item: item": lambda: epoch(dls.train), STOCK: lambda: epoch(stock)}
+
+
 def speed(folders: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
     tokenizer, met = load_tokenizer("FacebookAI/roberta-base"), []
     compare("Preparing XQuAD as it is", "questions", _contenders(folders[1] / "own.json", tokenizer), {}, rounds)
@@ -126,7 +143,8 @@ def speed(folders: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
         met += compare(
             f"Preparing {n_questions} questions a passage", "questions", contenders, {RECIPE: target}, rounds
         )
-    return met
+    contenders = _with_a_users_transform(folders[1] / "own.json", tokenizer)
+    return met + compare("An epoch with a user's transform", "questions", contenders, {STOCK: 1}, rounds)
 
 
 def reproduces(folder: Path, name: str, device: str) -> bool:
@@ -152,9 +170,25 @@ def reproduces(folder: Path, name: str, device: str) -> bool:
     return met
 
 
+def improves(folder: Path, method: str, device: str) -> bool:
+    """Whether one epoch of `method` at its default rates improves a model of SQuAD 1.1 on held-out SQuAD 2.0 passages."""
+    torch.manual_seed(0)
+    source, options = folder / "squad2-dev-normans.json", {"bs": 8, "valid_pct": 0.25, "device": device}
+    learn = qa_learner(QADataBunch.from_source(source, tokenizer=PRETRAINED, **options), PRETRAINED)
+    with learn.no_bar(), learn.no_logging():
+        loss, _, f1 = learn.validate()
+        getattr(learn, method)(1)
+    _, later_loss, _, later_f1 = learn.final_record
+    met = later_loss < loss and later_f1 > f1
+    print(f"{method}: loss {loss:.2f} to {later_loss:.2f}, F1 {f1:.1f} to {later_f1:.1f}: {verdict(met)}", flush=True)
+    return met
+
+
 def learning(folders: tuple[Path, Path], device: str) -> list[bool]:
     print("\nDistilBERT's reference predictions on English XQuAD, by window and stride")
     met = [reproduces(folders[0], path.name, device) for path in sorted(folders[0].glob("golden-distilbert-*.json"))]
+    print("\nDistilBERT on SQuAD 2.0's article on the Normans, before and after an epoch at the default rates")
+    met += [improves(folders[0], method, device) for method in ("fine_tune", "fit_one_cycle")]
     torch.manual_seed(0)
     learn, started = qa_learner(QADataBunch.from_source(demo_items(), bs=16, device=device)), time.process_time()
     with learn.no_bar(), learn.no_logging():

@@ -90,8 +90,8 @@ def test_signatures_stay_with_their_passages(tmp_path):
         assert each.similar_pairs().tolist() == [[1, 3]]
 
 
-def test_passages_from_one_template_are_not_chained():
-    assert np.unique(similar_sets(demo_items()), return_counts=True)[1].max() <= 4 * 6
+def test_passages_from_one_template_are_not_chained_into_large_sets():
+    assert np.unique(similar_sets(demo_items()), return_counts=True)[1].max() < 0.05 * len(demo_items())
 
 
 def test_lightly_edited_passages_are_found_with_all_their_questions():

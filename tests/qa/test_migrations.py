@@ -8,8 +8,8 @@ from fastai.learner import load_learner
 
 from fastbunch import CheckpointCallback
 from fastbunch.cli import main
-from fastbunch.qa import QAModel, qa_learner, read_qa
-from qa.making import bunch, coqa, rows_of, squad, write_json
+from fastbunch.qa import QADataBunch, QAModel, qa_learner, read_qa
+from qa.making import bunch, coqa, rows_of, squad, tokenizer, write_json
 from release import STORED, Steps, figures
 
 FOLDER = STORED / "c5ce270-more" / "qa"
@@ -31,9 +31,21 @@ def test_a_run_keeps_the_default_stride_that_it_began_with(tmp_path):
     dls, steps = bunch(items, max_length=150, stride=None), Steps()
     learn = qa_learner(dls, QAModel.untrained(len(dls.tokenizer), max_length=150, width=16, depth=1, kinds=True))
     assert dls.stride == 50
-    learn.fit_one_cycle(2, cbs=[CheckpointCallback(tmp_path), steps])
+    with learn.no_bar():
+        learn.fit_one_cycle(2, cbs=[CheckpointCallback(tmp_path), steps])
     assert 0 < steps.taken < 2 * len(dls.train)
     assert figures(learn, items) == pytest.approx(EXPECTED["narrow_stride"], rel=1e-3)
+
+
+def test_a_run_keeps_the_default_batch_size_that_it_began_with(tmp_path):
+    shutil.copy(FOLDER / "large_batches.pt", tmp_path / "checkpoint.pt")
+    items, steps = read_qa(squad(range(70))), Steps()
+    dls = QADataBunch.from_source(items, tokenizer=tokenizer(), max_length=64, stride=16)
+    learn = qa_learner(dls, QAModel.untrained(len(dls.tokenizer), max_length=64, width=16, depth=1, kinds=True))
+    with learn.no_bar():
+        learn.fit_one_cycle(2, cbs=[CheckpointCallback(tmp_path), steps])
+    assert 0 < steps.taken < 2 * len(dls.train)
+    assert figures(learn, items) == pytest.approx(EXPECTED["large_batches"], rel=1e-3)
 
 
 def test_a_run_of_the_command_line_resumes(tmp_path, monkeypatch):

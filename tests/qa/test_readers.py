@@ -223,8 +223,10 @@ def test_a_sure_reference_is_trained_on_before_a_guess():
 
 
 def test_unused_columns_are_the_items_meta(tmp_path):
-    frame = pd.DataFrame(ROWS).assign(Topic=list("aabbcc"), year=np.arange(6), weight=np.nan, tags=[["x"]] * 6)
+    frame = pd.DataFrame(ROWS).assign(Topic=list("aabbcc"), year=np.arange(6), weight=np.nan)
     frame.to_parquet(tmp_path / "rows.parquet")
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    assert read_qa(tmp_path / "rows.csv")[2].meta == {"topic": "b", "year": 2, "weight": ""}
     read_qa(frame)[1:].save(tmp_path / "some.npz")
     for items in (read_qa(frame)[1:], read_qa(tmp_path / "rows.parquet")[1:], QAItemList.load(tmp_path / "some.npz")):
         assert items[1].meta == {"Topic": "b", "year": 2, "weight": None}

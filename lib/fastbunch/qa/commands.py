@@ -19,21 +19,22 @@ from ..core.io.context import ReadContext
 from ..core.io.options import check_count
 from ..core.io.report import Errors, naming
 from ..core.io.sources import Source, as_source
-from ..core.train.commands import Run, save_preview, spread, unused_path
+from ..core.train.commands import save_preview, spread, unused_path
+from ..core.train.run import Run
 from .answers.scoring import score_answers, write_predictions
-from .block import QABlock, QADataBunch
+from .block import BS, QABlock, QADataBunch
 from .demo import demo_items
 from .item import KINDS, Answer
 from .learner import QALearner, has_verdicts, qa_learner
 from .lists import QAItemList, kinds_of
 from .model import QAModel
-from .readers import SUFFIXES, UNREAD_SUFFIXES, read_qa
+from .readers import DATA_COLUMNS, SUFFIXES, UNREAD_SUFFIXES, read_qa
 from .transforms import HISTORY
 from .windows.options import MAX_LENGTH, Windowing
 from .windows.tokens import tokens_of
 
 # %% ../../../nbs/api/qa/11_commands.ipynb #7fbf4b80
-WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES)
+WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES, data_columns=DATA_COLUMNS)
 
 
 def _fields(text: str | None) -> dict[str, str]:
@@ -102,8 +103,8 @@ def train(
     read: Callable[[], QAItemList],  # Called once the options are known to be good
     run: Run,
     *,
-    epochs: int = 4,  # passes over the data
-    bs: int = 16,  # windows in a batch
+    epochs: int | None = None,  # passes over the data; enough for 500 steps, or 200 with --model, if left out
+    bs: int = BS,  # windows in a batch
     model: str | None = None,  # hub name or folder of a model to fine-tune; a small new one if left out
     tokenizer: str | None = None,  # hub name or folder; the model's own, or else one trained on the data
     lr: float | None = None,  # the highest learning rate; chosen by the model's width if left out
@@ -124,7 +125,10 @@ def train(
     sizes: dict[str, Any] = {"max_length": max_length, "width": width, "depth": depth, "kinds": has_verdicts(dls.train)}
     learn = qa_learner(dls, model or QAModel.untrained(len(dls.tokenizer), **sizes))
     learn.lr = lr or learn.lr
-    written = [*run.fit(learn, epochs, "questions"), learn.save_pretrained(run.out / "pretrained")]
+    written = [
+        *run.fit(learn, epochs, "questions", default_steps=200 if model else 500),
+        learn.save_pretrained(run.out / "pretrained"),
+    ]
     return [*written, _save_sample(learn, dls.valid_ds.items or dls.train_ds.items, run.out / "sample.png")]
 
 # %% ../../../nbs/api/qa/11_commands.ipynb #1f758b4d

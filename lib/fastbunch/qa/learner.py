@@ -20,7 +20,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..core.data.loading.loader import PlannedDL
-from ..core.io.files import FilePath
+from ..core.io.files import FilePath, atomic_folder
 from ..core.io.options import check_count
 from ..core.train.learner import BunchLearner
 from ..language.tokenizers import load_tokenizer
@@ -132,14 +132,15 @@ class QALearner(BunchLearner):
         if not hasattr(self.model, "save_pretrained"):
             raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
         folder = Path(folder).expanduser()
-        self.model.save_pretrained(folder)
         network = getattr(self.model, "network", self.model)
-        tokenizer_for(network, self.dls.tokenizer, self.dls.max_length).save_pretrained(folder)
+        with atomic_folder(folder) as draft:  # The tokenizer moves in only once the model has been written
+            tokenizer_for(network, self.dls.tokenizer, self.dls.max_length).save_pretrained(draft)
+            self.model.save_pretrained(folder)
         return folder
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #efbe11b6
 def _check_fit(model: QAModel, loader: PlannedDL) -> None:
-    name = model.network.name_or_path
+    name = model.origin
     try:
         own = load_tokenizer(name).get_vocab() if name and name != loader.tokenizer.name_or_path else {}
     except ValueError:  # A model can be saved without its tokenizer

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.data.derived import PatchedStore
 from ..core.data.items import ItemList, content_keys
+from ..core.data.metadata import meta_json
 from ..core.data.similar import pairs_by_features, signature
 from ..core.data.store import Columns, Record, Store, join, pack, take
 from ..language.readers import word_pairs
@@ -47,7 +48,7 @@ def record_of(item: QAItem, held: set[int]) -> Record:
         "scoring": item.scoring,
         "details": json.dumps([answers, item.id, item.turn, item.domain]),
         "history": json.dumps(item.history) if item.history else "",
-        "meta": json.dumps(item.meta, default=str) if item.meta else "",
+        "meta": meta_json(item.meta),
     }
 
 

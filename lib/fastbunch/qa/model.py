@@ -15,7 +15,7 @@ from typing import Any, Self
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..core.io.files import FilePath
+from ..core.io.files import FilePath, atomic_folder
 from ..core.io.options import check_count
 from ..layers.hub import load_pretrained, quiet_transformers
 from .collator import RULED_OUT
@@ -90,6 +90,8 @@ def _span_head(network: nn.Module) -> nn.Linear:
 class QAModel(nn.Module):
     "From `(ids, attention, segments)` to start and end logits and, with `kinds`, those of span, yes, no and unknown."
 
+    origin = ""  # The hub name or the folder that it came from, which an export leaves out
+
     def __init__(
         self,
         model: Any,  # A hub name, a folder, or one of transformers' models or configurations
@@ -98,12 +100,16 @@ class QAModel(nn.Module):
     ) -> None:
         super().__init__()
         self.network = _network(model)
+        self.origin = os.fspath(model) if isinstance(model, str | os.PathLike) else self.network.name_or_path
         self.uses_segments = takes_segments(self.network)
         saved = Path(model, _KINDS_FILE).expanduser() if isinstance(model, str | os.PathLike) else None
         weights = load_file(saved) if saved and saved.is_file() else None
         self.kind_head = nn.Linear(_span_head(self.network).in_features, len(KINDS)) if kinds or weights else None
         if self.kind_head is not None and weights:
             self.kind_head.load_state_dict(weights)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "origin": ""}
 
     @classmethod
     def untrained(
@@ -156,10 +162,9 @@ class QAModel(nn.Module):
     ) -> None:
         "Write a folder that transformers can load, with the head for kinds in a file of its own."
         folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        with quiet_transformers():
-            self.network.save_pretrained(folder)
+        with atomic_folder(folder) as draft, quiet_transformers():
+            self.network.save_pretrained(draft)
+            if self.kind_head is not None:
+                save_file(self.kind_head.state_dict(), draft / _KINDS_FILE)
         if self.kind_head is None:
-            Path(folder, _KINDS_FILE).unlink(missing_ok=True)
-        else:
-            save_file(self.kind_head.state_dict(), Path(folder, _KINDS_FILE))
+            (folder / _KINDS_FILE).unlink(missing_ok=True)

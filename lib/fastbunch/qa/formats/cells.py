@@ -7,6 +7,7 @@ __all__ = ['structured', 'is_blank', 'as_text', 'as_number', 'as_list', 'as_reco
 
 # %% ../../../../nbs/api/qa/formats/00_cells.ipynb #e52ddb3b
 import ast
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -14,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ...core.io.markup import parse_json
 from ...core.io.report import DataError
 
 # %% ../../../../nbs/api/qa/formats/00_cells.ipynb #37b31425
@@ -34,8 +34,8 @@ def structured(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
     try:
-        return parse_json(cell)
-    except DataError:
+        return json.loads(cell, strict=False)
+    except (ValueError, RecursionError):
         pass
     text = f"[{','.join(_ELEMENT.findall(cell))}]" if _BARE_ARRAY.fullmatch(cell.strip()) else cell.strip()
     try:

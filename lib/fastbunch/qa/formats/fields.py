@@ -11,11 +11,9 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
+from ...core.io.columnar import PLAIN
 from ...core.io.options import check_choice
 from ...core.io.tables import column_name
-from .cells import is_blank
 
 # %% ../../../../nbs/api/qa/formats/01_fields.ipynb #f174248f
 Fields = Mapping[str, Any]
@@ -61,18 +59,15 @@ class Names:
         usual = ["question", "context", "story", "answers", "paragraphs", "version"]
         return [*usual, *(name for ours, name in self.theirs.items() if ours in usual)]
 
-    def unused(self, record: Mapping[Any, Any], used: Collection[str]) -> dict[str, Any]:
-        "The plain values of `record` that are neither among our `used` names nor named by the user."
-        others = {}
-        for name, value in record.items():
-            if _plain(name) in used or _plain(name) in self.theirs.values() or _plain(name) in _FLATTENED:
-                continue
-            value = value.item() if isinstance(value, np.generic) else value
-            if isinstance(value, str | int) or (isinstance(value, float) and not is_blank(value)):
-                others[str(name)] = value
-            elif is_blank(value):
-                others[str(name)] = None
-        return others
+    def needed(self, columns: list[Any]) -> list[Any]:
+        "Those of a table's `columns` that may be read or reported, and the plain ones."
+        wanted = {*NAMES, *self.theirs.values(), *like_labels(map(_plain, columns))}
+        return [*(column for column in columns if _plain(column) in wanted), PLAIN]
+
+    def unused(self, record: Mapping[Any, Any], used: Collection[str]) -> dict[Any, Any]:
+        "The fields of `record` that are neither among our `used` names nor named by the user."
+        others = {name: value for name, value in record.items() if _plain(name) not in used}
+        return {name: value for name, value in others.items() if _plain(name) not in self.theirs.values()}
 
 
 def like_labels(names: Iterable[str]) -> list[str]:

@@ -6,11 +6,13 @@
 __all__ = ['find_questions']
 
 # %% ../../../../nbs/api/qa/formats/03_walk.ipynb #7558f9f8
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...core.data.metadata import column_kinds, meta_json
 from ...core.io.columnar import is_columnar
 from ...core.io.records import read_records
 from ...core.io.report import DataError, Report, cause
@@ -22,7 +24,8 @@ from ..item import Answer, QAItem, Turn
 
 # %% ../../../../nbs/api/qa/formats/03_walk.ipynb #4cf277e7
 _OF_A_QUESTION = {"question", "context", *ANSWER_NAMES, "answer_start", "is_impossible", "id", "title", "split"}
-_OF_MRQA = {"qid", "subset", "detected_answers"}
+_OF_A_QUESTION |= {"answers.text", "answers.answer_start", "plausible_answers"}
+_OF_MRQA = {"qid", "subset", "detected_answers", "question_tokens", "context_tokens"}
 _OF_A_STORY = {"story", "questions", "answers", "additional_answers", "id", "source", "split"}
 
 
@@ -152,12 +155,9 @@ class _Unnamed(Source):
     suffix = ""
 
 
-def _without_tokens(columns: list[Any]) -> list[Any]:
-    "MRQA's own tokens are most of its tables, and nothing needs them."
-    return [name for name in columns if name not in ("context_tokens", "question_tokens")]
-
-
-def _records(source: Source, names: Names, report: Report) -> Iterator[tuple[str, Any]]:
+def _records(
+    source: Source, names: Names, report: Report, on_header: Callable[[str], None]
+) -> Iterator[tuple[str, Any]]:
     "Each outermost record with its place, counted from 1."
     is_table, data = is_columnar(source), source.data
     is_text = not is_table and isinstance(data, bytes | None)
@@ -168,7 +168,10 @@ def _records(source: Source, names: Names, report: Report) -> Iterator[tuple[str
     unit = "line" if is_text and source.suffix != ".json" else "row"
     if is_text:
         source = _Unnamed(source.name, data, context=source.context)
-    for number, record in read_records(source, report, wanted=names.known(), choose=_without_tokens, place="#line {}"):
+    records = read_records(
+        source, report, wanted=names.known(), choose=names.needed, place="#line {}", on_header=on_header
+    )
+    for number, record in records:
         yield f"{unit} {number + is_table}", record
 
 
@@ -177,7 +180,8 @@ def find_questions(
 ) -> Iterator[tuple[QAItem, str]]:
     "Each question in `source`, with the split that the data names."
     walk, n_records = _Walk(source.name, names, report, keeps_every_row), 0
-    for place, record in _records(source, names, report):
+    headers: list[str] = []  # Only delimited text has one
+    for place, record in _records(source, names, report, headers.append):
         walk.visit(place, record, walk.header)
         n_records += 1
     if walk.n_unknown and walk.n_unknown >= n_records and not walk.n_seen:
@@ -191,7 +195,10 @@ def find_questions(
             f"{name[:40]!r} is not read, and questions are unlabelled; if it holds their answers, name it in `fields`"
         )
         report.skip(source.name, reason, advisory=True)
-    for item, split in walk.found:
+    kinds = column_kinds([item.meta for item, _ in walk.found]) if headers else None
+    for item, split in walk.found:  # Nobody else has these items yet
         if walk.is_squad2 and item.scoring == "squad1":
-            vars(item)["scoring"] = "squad2"  # Nobody else has the item yet
+            vars(item)["scoring"] = "squad2"
+        if item.meta:
+            vars(item)["meta"] = json.loads(meta_json(item.meta, kinds))
         yield item, split
