@@ -22,7 +22,6 @@ class StrokeCase(Case):
     read, list_type, block_type, bunch_type = staticmethod(read_strokes), StrokeItemList, StrokeBlock, StrokeDataBunch
     block_options = {"slant": 0.2, "scale": 0.1, "jitter": 0.03}
     drawn_by_rank = dict.fromkeys(block_options, 0)
-    takes_labels = True
 
     def write(self, folder, n_items):
         for seed in range(n_items):

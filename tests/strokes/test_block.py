@@ -11,7 +11,7 @@ from fastai.learner import Learner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastbunch import DataError, DataWarning
+from fastbunch import DataError, DataWarning, dataset_splitter
 from fastbunch.strokes import (
     EncodeStrokes,
     RandomSlant,
@@ -38,7 +38,10 @@ def test_statistics_come_from_training_items_and_strangers_are_reported():
     items = words("bell", "be", "eel", "zeal")
     with pytest.warns(DataWarning, match="zeal: the vocabulary lacks 'za'"):
         dls = bunch(items, splitter=EndSplitter(0.5))
-    assert dls.vocab == "bel" and dls.valid.items.sources == ["eel"] and len(dls.report.skipped) == 1
+    assert dls.vocab == "bel" and dls.valid.items.sources == ["eel", "zeal"] and len(dls.report.repaired) == 1
+    _, c, c_mask, _, _ = batch = dls.valid.one_batch()
+    assert c[1].sum(1).tolist() == [0, 1, 0, 1] and c_mask[1].all()
+    assert dls.valid.decode_batch(batch)[1][0].text == "\ufffde\ufffdl"
     assert dls.std == pytest.approx(np.concatenate([item.offsets[:, :2] for item in items[:2]]).std())
 
 
@@ -94,7 +97,7 @@ def test_bad_options_are_refused(options):
 
 
 def test_a_loader_cannot_change_the_fitted_encoding():
-    with pytest.raises(ValueError, match="max_len belongs to the fitted encoding"):
+    with pytest.raises(TypeError, match="max_len is settled when the training loader is made"):
         bunch(words("be")).test_dl(words("be"), max_len=5)
 
 
@@ -143,11 +146,11 @@ def test_buckets_waste_little_and_vary():
         padding = 1 - lengths[batches].sum() / lengths[batches].max(1).sum() / 32
         return padding, {pair for batch in np.sort(batches).tolist() for pair in combinations(batch, 2)}
 
-    loader = bunch(items, shuffle=True).train
+    loader = bunch(items, bs=32, shuffle=True).train
     (padding, first), (_, second) = epoch(loader, 0), epoch(loader, 1)
     assert padding <= 0.02 and len(first & second) / len(first) <= 0.3
     assert epoch(loader.new(bucket=False), 0)[0] > 0.2
-    small = bunch(items[:128], shuffle=True).train
+    small = bunch(items[:128], bs=32, shuffle=True).train
     assert epoch(small, 0)[1] != epoch(small, 1)[1]
 
 
@@ -158,13 +161,16 @@ def test_splits_by_writer():
         dls = bunch(items, valid_pct=0.25, vocab=" abcdefghijklmnopqrstuvwxyz", **options)
         return set(dls.train.items.writers) & set(dls.valid.items.writers)
 
-    assert not shared(items) and shared(items, by_writer=False)
+    assert not shared(items) and shared(items, by_writer=False) and shared(items, groups=False)
     three = items[[writer in ("hand 0", "hand 1", "hand 2") for writer in items.writers]]
-    assert shared(three) and not shared(three, by_writer=True)
+    assert not shared(three) and not shared(three, by_writer=True)
+    assert dataset_splitter(valid_pct=0.25)(items) == writer_splitter(0.25)(items)
     valid, reordered = (set(each[writer_splitter()(each)[1]].sources) for each in (items, items[::-1]))
     assert valid == reordered
     with pytest.raises(DataError, match="Cannot split by writer"):
         writer_splitter()(words("be", "at"))
+    with pytest.raises(DataError, match="Cannot split by writer"), quietly():
+        bunch(words("be", "eb"), valid_pct=0.5, by_writer=True)
 
 
 @pytest.mark.parametrize("option", ["slant", "scale", "jitter"])

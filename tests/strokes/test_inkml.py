@@ -2,10 +2,11 @@
 
 import pytest
 
-from fastbunch import DataError, DataWarning
+from fastbunch import DataError, DataWarning, Limits
 from fastbunch.core.io.markup import parse_xml
+from fastbunch.core.io.sources import Source
 from fastbunch.strokes import read_strokes
-from fastbunch.strokes.readers.inkml import inkml_strokes
+from fastbunch.strokes.readers.inkml import InkML
 
 
 def form(names, id_="", later=""):
@@ -24,7 +25,8 @@ def document(body):
 
 def read(body):
     notes = []
-    strokes = inkml_strokes(parse_xml(document(body)), lambda reason, advisory: notes.append(reason))
+    root = parse_xml(Source("a.inkml", document(body)))
+    strokes = InkML(root, Limits(), lambda reason, advisory: notes.append(reason)).strokes(root)
     return ["; ".join(f"{x:g} {y + 0:g}" for x, y in stroke) for stroke in strokes], notes
 
 
@@ -126,3 +128,31 @@ def test_a_note_on_a_readable_file_only_warns(tmp_path):
     with pytest.warns(DataWarning, match="gone"):
         items = read_strokes(tmp_path, normalize=False, errors="raise", n_workers=0)
     assert items[0].offsets.tolist() == [[0, 0, 0], [1, -5, 1]]
+
+
+ZIGZAG = "<trace>0 20, 12 60, 24 20</trace>"
+
+
+def labelled(label, body):
+    return f'<traceGroup><annotation type="truth">{label}</annotation>{body}</traceGroup>'
+
+
+def items_in(tmp_path, body):
+    (tmp_path / "a.inkml").write_text(f"<ink>{body}</ink>")
+    return read_strokes(tmp_path, normalize=False, n_workers=0)
+
+
+def test_a_label_in_an_xml_annotation_of_a_group(tmp_path):
+    label = '<annotationXML type="Ground truth"><type>Sentence</type><label>we win</label></annotationXML>'
+    (item,) = items_in(tmp_path, f"<traceGroup>{label}{ZIGZAG}</traceGroup>")
+    assert (item.text, len(item), item.source) == ("we win", 3, str(tmp_path / "a.inkml"))
+
+
+def test_each_outermost_labelled_group_or_view_is_a_sample(tmp_path):
+    view = '<traceView><annotation type="transcription">c</annotation><traceView traceDataRef="#t"/></traceView>'
+    groups = labelled("ab", labelled("a", ZIGZAG) + labelled("b", ZIGZAG)) + view
+    body = f'<annotation type="writer">Ada</annotation><trace xml:id="t">0 0, 1 5</trace>{ZIGZAG}'
+    with pytest.warns(DataWarning, match="left out 1 traces"):
+        items = items_in(tmp_path, body + labelled("Segmentation", groups))
+    assert [(item.text, len(item), item.writer) for item in items] == [("ab", 6, "Ada"), ("c", 2, "Ada")]
+    assert [source.rpartition("#")[2] for source in items.sources] == ["0", "1"]

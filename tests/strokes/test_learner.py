@@ -15,8 +15,8 @@ from torch.distributions import Categorical, MixtureSameFamily, MultivariateNorm
 
 from fastbunch import DataError
 from fastbunch.cli import main
-from fastbunch.core.data.plans import Epoch
 from fastbunch.strokes import (
+    OneHotText,
     StrokeDataBunch,
     StrokeItem,
     StrokeLSTM,
@@ -102,9 +102,18 @@ def test_the_lstms_run_outside_autocast(learn):
 
 def test_text_travels_to_a_device_as_ids():
     loader = learner([word("ab ba")], device="meta").dls.train
-    plan = loader.plan(loader.items, np.random.default_rng())
-    built = loader.build(Epoch(loader.items, plan, (0,), loader.prepare(loader.items, plan, None)), plan.rows(0))
+    planned = loader.batcher.plan(loader._next_pass())
+    built = loader.batcher.batch(planned, loader.batcher.prepare(planned), 0)
     assert built[1].tolist() == [[1, 2, 0, 2, 1]] and loader.one_batch()[1].shape == (1, 5, 3)
+
+
+def test_text_is_expanded_on_a_device_as_on_the_cpu():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    ids, c_mask = torch.tensor([[2, 3, 0, 0], [1, 1, 2, 0]]), torch.tensor([[1.0, 1, 1, 0], [1, 1, 1, 1]])
+    here, there = (OneHotText(3).encodes_tensors({"c": c, "c_mask": c_mask}) for c in (ids, ids.as_subclass(Elsewhere)))
+    assert here["c"].tolist() == there["c"].tolist() and here["c"].sum(2).tolist() == [[1, 0, 1, 0], [1, 1, 1, 1]]
 
 
 def test_gradients_are_clipped():

@@ -75,13 +75,13 @@ def test_an_edited_transcript_is_read_again(tmp_path):
     assert texts(read(sources)) == ["ONE", "TWO"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\r\n\r\n", ""])
 def test_transcripts_as_editors_save_them(tmp_path, encoding, end):
     write_lines(tmp_path, ["ne", "be"])
     (tmp_path / "sentences.txt").write_bytes(f"né\r\nbe{end}".encode(encoding))
     items = read(tmp_path)
-    assert texts(items) == ["né", "be"] and len(items.report.repaired) == (encoding == "cp1252")
+    assert texts(items) == ["né", "be"] and not items.report
 
 
 def test_files_as_people_rename_and_reformat_them(tmp_path):
@@ -95,6 +95,8 @@ def test_the_encoding_option(tmp_path):
     write_lines(tmp_path, ["da"])
     (tmp_path / "sentences.txt").write_bytes("да".encode("koi8-r"))
     assert texts(read(tmp_path, encoding="koi8-r")) == ["да"]
+    with pytest.raises(DataError, match="sentences.txt: line 1: the byte 0xc4 is not UTF-8.*encoding="):
+        read(tmp_path)
     with pytest.raises(DataError, match="sentences.txt: replaced 2 damaged"):
         read(tmp_path, encoding="utf-8", errors="raise")
     with pytest.raises(ValueError, match="no encoding called 'utf-9'"):

@@ -1,5 +1,6 @@
 """Reading ink as text, and LaTeX as commands."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,9 @@ from fastai.learner import load_learner
 
 from fastbunch import DataError, DataWarning
 from fastbunch.cli import main
-from fastbunch.strokes import StrokeCTC, StrokeDataBunch, StrokeItem, recognition_learner, stroke_learner
+from fastbunch.strokes import ResampleLine, StrokeCTC, StrokeDataBunch, StrokeItem, recognition_learner, stroke_learner
 from fastbunch.strokes.learner.recognizer import CharacterErrorRate
+from helpers import quietly
 from strokes.making import canvas, inkml, word, write_json
 
 
@@ -88,3 +90,32 @@ def test_training_scoring_and_reading_from_the_command_line(tmp_path, monkeypatc
     assert main("predict run/model.pkl words.json new.inkml".split()) == 0
     names = [line.partition("\t")[0].rpartition("/")[2] for line in capsys.readouterr().out.splitlines()]
     assert names == ["words.json#0", "words.json#1", "words.json#2", "new.inkml"]
+
+
+def test_an_item_that_cannot_be_spelt_counts_as_wrong(reader, tmp_path, capsys):
+    samples = [canvas("gong"), canvas("gong", text="gang"), canvas("gong", text="§§§§")]
+    reader.export(tmp_path / "model.pkl")
+    with quietly():
+        assert (
+            main(["evaluate", str(tmp_path / "model.pkl"), str(write_json(tmp_path / "a.json", samples)), "--json"])
+            == 0
+        )
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["items"] == 3 and figures["cer"] == pytest.approx(5 / 12) and 1 < figures["loss"] < 50
+
+
+def test_the_loss_of_a_text_with_too_few_frames_does_not_depend_on_the_batch(reader):
+    items = [word("gong" * 5), StrokeItem(word("o").offsets, "noon" * 6), word("on")]
+    with reader.no_bar():
+        losses = [reader.get_preds(dl=reader.dls.test_dl(items, bs=bs), with_loss=True)[2] for bs in (1, 3)]
+    assert losses[0].tolist() == pytest.approx(losses[1].tolist(), rel=1e-3, abs=1e-4) and 1 < losses[0][1] < 50
+
+
+def test_formulas_get_enough_frames_and_words_are_left_as_they_are():
+    def spare_frames(items, **options):
+        line, mask, ids = (dls := bunch(items, **options)).one_batch()
+        return (StrokeCTC(dls.vocab)(line, mask)[..., 1] > -1e4).sum(1) - (ids >= 0).sum(1)
+
+    formulas = [StrokeItem(word(text).offsets, rf"\frac{{\mathbf{{{text}}}}}{{2}}") for text in ("on", "go", "n")]
+    assert spare_frames(formulas, item_tfms=ResampleLine(1)).min() < 0 <= spare_frames(formulas).min()
+    assert bunch([word("on"), word("noon")]).collator.find(ResampleLine).density == 1

@@ -15,6 +15,7 @@ from fastbunch.cli import main
 from fastbunch.core.train import preparing
 from fastbunch.strokes import StrokeDataBunch, StrokeItem, demo_items, demo_words, read_strokes, reject_strokes
 from fastbunch.strokes.readers.cursive import synthetic_words
+from fastbunch.strokes.readers.items import pack_strokes
 from helpers import quietly, reasons
 from strokes.making import canvas, drawing, objects, on_screen, word, write_iam, write_json, write_lines
 
@@ -183,15 +184,16 @@ def test_sketch_rnn_keeps_its_splits(tmp_path):
     assert [each.items.splits.tolist() for each in dls.loaders] == [["train"] * 3, ["val"]]
 
 
-def test_the_datas_splits_and_the_users_groups_win_over_writers(tmp_path):
-    items = demo_items(80, letters="ab")
+def test_writers_stay_on_one_side_of_the_datas_splits_unless_the_user_has_groups(tmp_path):
+    items = demo_items(80, letters="abcdefgh")
     items[:70].save(tmp_path / "data" / "train.npz")
     items[70:].save(tmp_path / "data" / "val.npz")
 
     def sides(source, **options):
         return [loader.items for loader in StrokeDataBunch.from_source(source, **options).loaders]
 
-    assert list(map(len, sides(tmp_path / "data"))) == list(map(len, sides(items[:70], valid=items[70:]))) == [70, 10]
+    assert list(map(len, sides(tmp_path / "data"))) == list(map(len, sides(items[:70], valid=items[70:]))) == [60, 10]
+    assert list(map(len, sides(tmp_path / "data", groups=False, group_similar=False))) == [70, 10]
     assert list(map(len, sides(tmp_path / "data", by_writer=True))) == [60, 10]
     train, valid = sides(tmp_path / "data", pool_splits=True)
     assert len(train) + len(valid) == 80 and not set(train.writers) & set(valid.writers)
@@ -220,3 +222,71 @@ def test_the_built_in_words_are_repeatable_and_in_other_hands_for_another_seed()
     assert list(first) == list(again) and len(set(first.writers) | set(other.writers)) == 6
     with pytest.raises(DataError, match="empty"):
         demo_words(0)
+
+
+def zigzag(seed, size=1, **fields):
+    heights = np.random.default_rng(seed).uniform(0, 20, 12)
+    return {"strokes": [(np.c_[np.arange(12) * 4.0, heights] * size).tolist()], "text": "ab", **fields}
+
+
+def test_one_writer_in_two_splits_does_not_turn_the_split_by_writer_off():
+    rows = [zigzag(number, writer=f"w{number // 4}", split="train") for number in range(40)]
+    dls = StrokeDataBunch.from_source([*rows, zigzag(99, writer="w0", split="test")])
+    train, valid = (set(loader.items.writers) for loader in dls.loaders)
+    assert valid and not train & valid and "w0" not in train
+
+
+@pytest.mark.parametrize("n_training", [1, 3])
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_held_out_rows_do_not_change_a_writers_scale(n_training, split):
+    train = [zigzag(number, writer="Ada", split="train") for number in range(n_training)]
+    held_out = [zigzag(9 + number, 3, writer="Ada", split=split) for number in range(5)]
+    items = read(train + held_out)
+    assert list(items[:n_training]) == list(read(train))
+    assert items[-1].offsets[:, 0].sum() == pytest.approx(3 * items[0].offsets[:, 0].sum())
+
+
+def test_forms_txt_says_who_wrote_a_form(tmp_path):
+    for form in ("a01-000", "a01-000u", "a01-001"):
+        write_iam(tmp_path, form, ["be"])
+    assert read(tmp_path / "lineStrokes").writers == ["a01-000", "a01-000u", "a01-001"]
+    (tmp_path / "forms.txt").write_text("# form writer\r\na01-000u 10027 x\r\na01-000\t10004\r\n")
+    assert read(tmp_path / "lineStrokes").writers == read(tmp_path).writers == ["10004", "10027", "a01-001"]
+
+
+def test_prepare_notices_a_corrected_transcript_and_a_new_review_list(tmp_path):
+    def prepared():
+        assert main(["prepare", "strokes", str(tmp_path / "iam"), "--out", str(tmp_path / "set")]) == 0
+        return read(tmp_path / "set")
+
+    transcript = write_iam(tmp_path / "iam", "a01-000", ["wrnog", "be"])
+    assert texts(prepared()) == ["wrnog", "be"]
+    transcript.write_text("CSR:\nwrong\nbe")
+    assert texts(items := prepared()) == ["wrong", "be"]
+    reject_strokes(items[1], tmp_path / "iam" / "lineStrokes" / "a01")
+    assert texts(prepared()) == ["wrong"]
+
+
+def test_csv_is_read_from_a_folder_and_other_columns_are_meta(tmp_path):
+    rows = [{"drawing": json.dumps(drawing(text)["drawing"]), "key_id": text, "word": "tent"} for text in PAIR]
+    pd.DataFrame(rows).to_csv(tmp_path / "tent.csv", index=False)
+    (tmp_path / "scores.csv").write_text("epoch,loss\n1,2.5\n2,2.1\n")
+    with pytest.warns(DataWarning, match="scores.csv: not handwriting"):
+        items = read(tmp_path, errors="raise")
+    assert texts(items) == ["tent"] * 2 and [dict(item.meta) for item in items] == [{"key_id": each} for each in PAIR]
+    assert len(items.report.skipped) == 1 and read(list(items), scale="sample")[1]["key_id"] == "backpack"
+
+
+def test_meta_has_plain_values_only():
+    frame = pd.DataFrame([canvas("be", age=31, times=[1, 2], left=np.nan), canvas("at", age=7, times=[3], left=1.0)])
+    assert [dict(item.meta) for item in read(frame)] == [{"age": 31, "left": None}, {"age": 7, "left": 1.0}]
+
+
+def test_samples_of_two_writers_are_no_near_duplicates_and_old_lists_need_no_signature():
+    ink = np.array(zigzag(0)["strokes"])
+    writers = ["Ada", "Bob", "Ada"]
+    items = read(
+        [{"strokes": ink + number / 99 * (ink > 9), "text": "ab", "writer": who} for number, who in enumerate(writers)]
+    )
+    assert items.column("signature")[2].tolist() == [1, 1, 1]
+    assert items.similar_pairs().tolist() == pack_strokes(list(items)).similar_pairs().tolist() == [[0, 2]]

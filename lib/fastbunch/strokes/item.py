@@ -7,9 +7,9 @@ __all__ = ['StrokeItem']
 
 # %% ../../../nbs/api/strokes/03_item.ipynb #8a042460
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -34,6 +34,7 @@ class StrokeItem(Item):
         *,
         writer: str = "",  # Empty if unknown
         source: str = "",  # Where it came from, for messages
+        meta: Mapping[str, Any] | None = None,  # Further columns, as plain values
     ) -> None:
         self.offsets = as_numbers(offsets, 3).astype(np.float32)
         if not are_flags(self.offsets[:, 2]):
@@ -41,6 +42,8 @@ class StrokeItem(Item):
         if not isinstance(text, str):
             raise DataError(f"the text must be a string, not {text!r}")
         self.text, self.writer, self.source = text, str(writer), source
+        if meta:
+            self.meta = meta
 
     @classmethod
     def from_strokes(
@@ -48,7 +51,7 @@ class StrokeItem(Item):
         strokes: Iterable[npt.ArrayLike],  # Each has `(x, y)` points, with y upward
         text: str = "",  # What the ink says
         *,
-        writer: str = "",  # Who wrote it, for `writer_splitter`
+        writer: str = "",  # Who wrote it; a split keeps a writer on one side
         source: str = "",  # Where it came from, for messages
     ) -> Self:
         "The item that has exactly these points."

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from ...core.data.loading.runtime import Batch
@@ -41,17 +40,16 @@ class Ending(NamedTuple):
 
 
 def _regression(features: np.ndarray, is_last: np.ndarray, penalty: float = 3.0) -> tuple[np.ndarray, float]:
+    from sklearn.linear_model import LogisticRegression  # Slow to import
+
     mean, spread = features.mean(0, np.float64), features.std(0, np.float64) + 0.05
-    rows, weights = np.c_[(features - mean) / spread, np.ones(len(features))], np.zeros(features.shape[1] + 1)
-    for _ in range(12):
-        chances = expit(rows @ weights)
-        curvature = (rows.T * chances * (1 - chances)) @ rows + penalty * np.eye(len(weights))
-        weights -= np.linalg.solve(curvature, rows.T @ (chances - is_last) + penalty * weights)
+    fit = LogisticRegression(C=1 / penalty, solver="newton-cholesky", fit_intercept=False)
+    weights = fit.fit(np.c_[(features - mean) / spread, np.ones(len(features))], is_last).coef_[0]
     return weights[:-1] / spread, float(weights[-1] - weights[:-1] @ (mean / spread))
 
 # %% ../../../../nbs/api/strokes/learner/00_ending.ipynb #3b809577
 def fit_ending(model: StrokeLSTM, batches: Iterable[Batch], pace: float) -> Ending | None:
-    "The rule for `model`, from batches of whole lines. None if the model's cells are not finite."
+    "The rule for `model`, from batches of whole lines. None if its cells are not finite, or the lines are dots."
     features, labels, counts, lengths = [], [], [], []
     for x, c, c_mask, y, mask, *_ in batches:
         cells, phi, _ = model.cells(x, c, c_mask)
@@ -66,4 +64,5 @@ def fit_ending(model: StrokeLSTM, batches: Iterable[Batch], pace: float) -> Endi
     rows, spelt = np.concatenate(features), np.concatenate(counts).astype(np.float64)
     surplus = spelt.T @ (np.concatenate(lengths) - pace * spelt.sum(1))
     paces = (pace + np.linalg.solve(spelt.T @ spelt + np.eye(spelt.shape[1]), surplus)).clip(1)
-    return Ending(*_regression(rows, np.concatenate(labels)), paces) if np.isfinite(rows).all() else None
+    is_last = np.concatenate(labels)
+    return Ending(*_regression(rows, is_last), paces) if np.isfinite(rows).all() and not is_last.all() else None

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from ...core.data.kernels import kernel
 from ...core.train.learner import BunchLearner
+from ..collator import StrokeCollator
 from ..encoding import join_tokens
 from ..item import StrokeItem
-from ..loader import StrokeLoader
 from ..model.recognition import CTCLoss, StrokeCTC
 from ..readers.items import StrokeItemList, pack_strokes
 from ..readers.reading import read_samples
@@ -76,7 +76,7 @@ class RecognitionLearner(BunchLearner):
         "The text of one sample. For a list, or a file of several samples, the text of each."
         is_list, loader = isinstance(ink, Sequence | StrokeItemList) and not isinstance(ink, str), self.dls.train
         sources: Any = ink if is_list else [ink]
-        items = [item for each in sources for item in read_samples(each, loader.sizing, needs_text=False)]
+        items = [item for each in sources for item in read_samples(each, loader.sizing)]
         texts: list[str] = []
         if items:
             blanks = pack_strokes([StrokeItem(item.offsets, writer=item.writer, source=item.source) for item in items])
@@ -93,7 +93,7 @@ def recognition_learner(
     **learner_options: Any,  # For fastai's `Learner`
 ) -> RecognitionLearner:
     "A learner that predicts the text, given the ink."
-    if not isinstance(dls.train, StrokeLoader) or dls.train.target != "text":
+    if not isinstance(getattr(dls.train, "collator", None), StrokeCollator) or dls.train.target != "text":
         raise ValueError('recognition_learner needs a StrokeBlock with target="text"')
     model = StrokeCTC(dls.vocab) if model is None else model
     options: dict[str, Any] = {"loss_func": CTCLoss(), "metrics": [CharacterErrorRate()]}

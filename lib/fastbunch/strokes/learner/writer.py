@@ -6,10 +6,12 @@
 __all__ = ['SquaredError', 'StrokeLearner', 'stroke_learner']
 
 # %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #f933805f
+import copy
 import math
 import os
 import unicodedata
 import zlib
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -22,23 +24,27 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ...core.data.loading.display import show_grid
+from ...core.data.loading.loader import PlannedDL
+from ...core.data.loading.passes import Pass
+from ...core.data.loading.runtime import Batch, send
 from ...core.io.files import FilePath
 from ...core.io.options import check_count
 from ...core.io.report import DataError, naming
 from ...core.train.learner import BunchLearner
 from ...core.train.metrics import TokenMean
+from ..collator import StrokeCollator
 from ..display import draw_attention
-from ..encoding import EncodeStrokes, ToStrokeItem, split_text
+from ..encoding import ToStrokeItem, split_text
 from ..ink import Strokes, to_strokes
 from ..item import StrokeItem
 from .ending import Ending, fit_ending
 from .placing import lines_in, place_words, split_lines, stack_lines, words_in
 from .writing import Predictor, write_line, write_to_end
-from ..loader import StrokeLoader
 from ..model.mixture import MixtureLoss, as_mixture
 from ..model.synthesis import StrokeLSTM
 from ..readers.items import StrokeItemList, pack_strokes
 from ..readers.reading import read_samples
+from ..transforms import OneHotText
 
 # %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #20ce0dc1
 class SquaredError(TokenMean):
@@ -54,34 +60,41 @@ class SquaredError(TokenMean):
         expected = (mixture.means * mixture.logits.softmax(-1).unsqueeze(-2)).sum(-1)
         return ((expected - y[..., :2]).square().sum(-1) * mask).sum()
 
-# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #4db23a3d
+# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #40a4ad3d
 _FEWEST_ITEMS, _MOST_ITEMS, _MOST_POINTS = 32, 1000, 150_000
 
 
-class _Ended(BunchLearner):
+def _whole_lines(loader: PlannedDL) -> Iterator[Batch]:
+    "Batches of some of the loader's items, neither cut nor augmented."
+    items, whole = loader.lists[0], copy.copy(loader.encoder)
+    items = items[np.random.default_rng(0).permutation(len(items))[:_MOST_ITEMS]]
+    items = items[: max(_FEWEST_ITEMS, int(items.lengths.cumsum().searchsorted(_MOST_POINTS)))]
+    whole.max_len = None
+    lines, one_hot = whole.encodes_pack(items, Pass()), OneHotText(len(whole.vocab))
+    for rows in np.split(np.argsort(items.lengths, kind="stable"), range(32, len(items), 32)):
+        x, ids, c_mask, y, mask = send(tuple(map(torch.from_numpy, lines.padded(rows))), loader.device)
+        yield x, one_hot.encodes_tensors({"c": ids, "c_mask": c_mask})["c"], c_mask, y, mask
+
+
+class StrokeLearner(BunchLearner):
+    "A `Learner` that can write."
+
+    pipeline = "strokes"
+    n_capped = 0  # How many lines or words have run to the cap, without the `Ending` seeing an end
     _ending: tuple[int, Ending | None] = (0, None)  # With a checksum of the weights that it is for
     _is_loaded = False
 
     def _fitted_ending(self) -> Ending | None:
-        items, is_trained = self.dls.train.items, self.n_fits or self._is_loaded
+        loader, is_trained = self.dls.train, self.n_fits or self._is_loaded
         if not isinstance(self.model, StrokeLSTM):
             return None
-        if is_trained and len(items) >= _FEWEST_ITEMS and not next(self.model.parameters()).is_meta:
+        if is_trained and len(loader.items) >= _FEWEST_ITEMS and not next(self.model.parameters()).is_meta:
             weights = torch.cat([each.detach().ravel() for each in self.model.parameters()]).float().cpu().numpy()
             if (checksum := zlib.crc32(weights.data)) != self._ending[0]:
-                rows = np.random.default_rng(0).permutation(len(items))[:_MOST_ITEMS].tolist()
-                made = [self.dls.train.dataset.tls[0][row] for row in rows]
-                made = made[: max(_FEWEST_ITEMS, int(np.cumsum(list(map(len, made))).searchsorted(_MOST_POINTS)))]
-                loader = StrokeLoader(
-                    pack_strokes(sorted(made, key=len)), encoder=self._whole_lines(), device=self.dls.device
-                )
                 with self.evaluating():
-                    self._ending = checksum, fit_ending(self.model.to(loader.device), loader, loader.pace)
+                    ending = fit_ending(self.model.to(loader.device), _whole_lines(loader), loader.pace)
+                self._ending = checksum, ending
         return self._ending[1]
-
-    def _whole_lines(self) -> EncodeStrokes:
-        encoder = self.dls.train.encoder
-        return EncodeStrokes(vocab=encoder.vocab, std=encoder.std, tokens=encoder.tokens)
 
     def load(self, file: Any, device: Any = None, **options: Any) -> Self:
         "As fastai's `load`."
@@ -92,10 +105,6 @@ class _Ended(BunchLearner):
         "As fastai's `export`. The file knows where a text ends, though it has no data to learn that from."
         self._fitted_ending()
         super().export(fname, *args, **options)
-
-# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #95596958
-class _Writing(_Ended):
-    n_capped = 0  # How many lines or words have run to the cap, without the `Ending` seeing an end
 
     def _encoded(self, item: StrokeItem) -> np.ndarray:
         "The offsets of a whole sample in the model's unit."
@@ -108,8 +117,8 @@ class _Writing(_Ended):
         sources, loader = style if isinstance(style, list | tuple) else [style], self.dls.train
         parts = [line for each in sources for item in read_samples(each, loader.sizing) for line in lines_in(item)]
         parts = [word for line in parts for word in words_in(line)] if by_words else parts
-        if not parts:
-            raise DataError("There is no sample to prime with")
+        if not (parts := [part for part in parts if part.text]):
+            raise DataError("There is no sample with a text to prime with")
         known = loader.encoder.can_spell(pack_strokes(parts))
         best = parts[max(range(len(parts)), key=lambda i: (known[i], len(parts[i].text)))]
         return self._encoded(best), best.text + " " * (" " in loader.vocab)
@@ -125,59 +134,36 @@ class _Writing(_Ended):
             self.n_capped += is_capped
         return to_strokes(written * [encoder.std, encoder.std, 1])
 
-# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #5cbd3b0f
-def _write(
-    self: _Writing,
-    text: str,  # Line breaks start new lines
-    *,
-    bias: float = 2.0,  # 0 is as varied as the training data; more is neater
-    seed: int | None = None,  # None gives other ink each time
-    prime: object = None,  # The hand to take up: a `StrokeItem`, a dict or a file, or several of these
-    width: int | None = None,  # Wrap lines between words at this many characters
-) -> StrokeItem:
-    "`text` in handwriting. Raises `DataError` for characters outside the vocabulary."
-    if not 0 <= bias < math.inf:
-        raise ValueError(f"bias must be a finite number of at least 0, not {bias!r}")
-    for name, value, least in [("width", width, 1), ("seed", seed, 0)]:
-        check_count(name, least if value is None else value, least)
-    encoder, rng = self.dls.train.encoder, np.random.default_rng(seed)
-    lines = split_lines(unicodedata.normalize("NFC", text), width)
-    by_words = encoder.tokens == "characters" and " " not in encoder.vocab
-    pieces = [line.split() if by_words else [line] * bool(split_text(line, encoder.tokens)) for line in lines]
-    if not any(pieces):
-        raise ValueError("There is no text to write")
-    with naming(f"Cannot write {text!r}"):
-        encoder.spell((" " * (encoder.tokens == "latex")).join(piece for line in pieces for piece in line))
-    primer = (np.empty((0, 3)), "") if prime is None else self._primer(prime, by_words)
-    ending = self._fitted_ending()
-    with self.evaluating():
-        inks = [[self._write_one(piece, primer, ending, bias, rng) for piece in line] for line in pieces]
-    rows = [place_words(ink, line) if len(ink) > 1 else sum(ink, []) for ink, line in zip(inks, pieces, strict=True)]
-    return StrokeItem.from_strokes(stack_lines(rows), "\n".join(lines))
-
-# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #7f61e350
-def _worst(learn: BunchLearner, n: int, items: StrokeItemList | None) -> tuple[StrokeItemList, np.ndarray]:
-    lists = [loader.items for loader in learn.dls.loaders] if items is None else [items]
-    scored: list[tuple[float, Any, int]] = []
-    for loader in (learn.dls.test_dl(each, shuffle=True, drop_last=False) for each in lists if len(each)):
-        losses = np.empty(len(loader.items))  # Not from `get_preds`, which would keep every output
-        with learn.evaluating() as model, learn.loss_not_reduced():
-            model.to(loader.device)
-            losses[loader.get_idxs()] = np.concatenate(
-                [learn.loss_func(model(*batch[: loader.n_inp]), *batch[loader.n_inp :]).cpu() for batch in loader]
-            )
-        scored += [(loss, loader.dataset.tls[0], index) for index, loss in enumerate(losses)]
-    if not scored:
-        raise ValueError("This learner has no data, as after load_learner; pass items=")
-    worst = sorted(scored, key=lambda each: -math.inf if math.isnan(each[0]) else -each[0])[:n]
-    return pack_strokes([made[index] for _, made, index in worst]), np.array([loss for loss, _, _ in worst])
-
-# %% ../../../../nbs/api/strokes/learner/03_writer.ipynb #8284cb7d
-class StrokeLearner(_Writing):
-    "A `Learner` that can write."
-
-    pipeline = "strokes"
-    write = _write
+    def write(
+        self,
+        text: str,  # Line breaks start new lines
+        *,
+        bias: float = 2.0,  # 0 is as varied as the training data; more is neater
+        seed: int | None = None,  # None gives other ink each time
+        prime: object = None,  # The hand to take up: a `StrokeItem`, a dict or a file, or several of these
+        width: int | None = None,  # Wrap lines between words at this many characters
+    ) -> StrokeItem:
+        "`text` in handwriting. Raises `DataError` for characters outside the vocabulary."
+        if not 0 <= bias < math.inf:
+            raise ValueError(f"bias must be a finite number of at least 0, not {bias!r}")
+        for name, value, least in [("width", width, 1), ("seed", seed, 0)]:
+            check_count(name, least if value is None else value, least)
+        encoder, rng = self.dls.train.encoder, np.random.default_rng(seed)
+        lines = split_lines(unicodedata.normalize("NFC", text), width)
+        by_words = encoder.tokens == "characters" and " " not in encoder.vocab
+        pieces = [line.split() if by_words else [line] * bool(split_text(line, encoder.tokens)) for line in lines]
+        if not any(pieces):
+            raise ValueError("There is no text to write")
+        with naming(f"Cannot write {text!r}"):
+            encoder.spell((" " * (encoder.tokens == "latex")).join(piece for line in pieces for piece in line))
+        primer = (np.empty((0, 3)), "") if prime is None else self._primer(prime, by_words)
+        ending = self._fitted_ending()
+        with self.evaluating():
+            inks = [[self._write_one(piece, primer, ending, bias, rng) for piece in line] for line in pieces]
+        rows = [
+            place_words(ink, line) if len(ink) > 1 else sum(ink, []) for ink, line in zip(inks, pieces, strict=True)
+        ]
+        return StrokeItem.from_strokes(stack_lines(rows), "\n".join(lines))
 
     def show_attention(
         self,
@@ -196,6 +182,15 @@ class StrokeLearner(_Writing):
             phi = self.model.advance(x, view.c, view.c_mask)[1][0, :, :-1]
         return draw_attention(to_strokes(offsets), split_text(text, encoder.tokens), phi.cpu().numpy(), figsize)
 
+    def _losses(self, loader: PlannedDL) -> np.ndarray:
+        "That of each item. Unlike `get_preds`, this keeps no outputs."
+        losses, n_inp = np.empty(len(loader.items)), loader.n_inp
+        with self.evaluating() as model, self.loss_not_reduced():
+            model.to(loader.device)
+            for batch in loader:
+                losses[loader.latest_rows().numbers] = self.loss_func(model(*batch[:n_inp]), *batch[n_inp:]).cpu()
+        return losses
+
     def worst_items(
         self,
         n: int = 6,  # How many items
@@ -204,7 +199,15 @@ class StrokeLearner(_Writing):
     ) -> tuple[StrokeItemList, np.ndarray]:
         "The `n` items with the highest loss for each point, worst first, and those losses."
         check_count("n", n)
-        return _worst(self, n, items)
+        lists = [loader.items for loader in self.dls.loaders] if items is None else [items]
+        scored: list[tuple[float, StrokeItemList, int]] = []
+        for each in filter(len, lists):
+            loader = self.dls.test_dl(each, with_labels=True, shuffle=True, drop_last=False)
+            scored += [(loss, loader.lists[0], index) for index, loss in enumerate(self._losses(loader))]
+        if not scored:
+            raise ValueError("This learner has no data, as after load_learner; pass items=")
+        worst = sorted(scored, key=lambda each: -math.inf if math.isnan(each[0]) else -each[0])[:n]
+        return pack_strokes([made[index] for _, made, index in worst]), np.array([loss for loss, _, _ in worst])
 
     def show_worst(
         self,
@@ -229,7 +232,7 @@ def stroke_learner(
     **learner_options: Any,  # For fastai's `Learner`
 ) -> StrokeLearner:
     "A learner that predicts the pen's next move, given the text."
-    if not isinstance(dls.train, StrokeLoader) or not dls.train.alone:
+    if not isinstance(getattr(dls.train, "collator", None), StrokeCollator) or not dls.train.alone:
         raise ValueError(
             "stroke_learner predicts the next point, so it needs a lone StrokeBlock; for labels use Learner"
         )
@@ -241,6 +244,8 @@ def stroke_learner(
         model = StrokeLSTM(dls.vocab, pace=dls.pace)
     options: dict[str, Any] = {"loss_func": MixtureLoss(), "metrics": [SquaredError()]}
     if isinstance(model, StrokeLSTM):
+        if dls.train.collator.find(OneHotText) is None:
+            raise ValueError("A StrokeLSTM reads one-hot text, so the block needs its OneHotText")
         options |= {"lr": 0.03 * min(1, 64 / model.width) ** 1.5}
         model = model if list(model.vocab) == list(dls.vocab) else model.with_vocab(dls.vocab)
     callbacks = [*L(learner_options.pop("cbs", None)), *([GradientClip(clip)] if clip else [])]

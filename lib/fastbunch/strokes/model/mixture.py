@@ -56,13 +56,14 @@ def point_losses(output: Tensor, y: Tensor) -> Tensor:
 
 
 class MixtureLoss(nn.Module):
-    "The negative log-likelihood for each real point."
+    "The negative log-likelihood for each real point. An output may have more points than the target."
 
     reduction = "mean"  # `get_preds(with_loss=True)` sets "none", for the mean of each row
 
     def forward(self, output: Tensor, y: Tensor, mask: Tensor) -> Tensor:
         over, is_real = 1 if self.reduction == "none" else None, mask > 0
-        return torch.where(is_real, point_losses(output, y), 0).sum(over) / is_real.sum(over).clamp(min=1)
+        losses = point_losses(output[:, : y.shape[1]], y)
+        return torch.where(is_real, losses, 0).sum(over) / is_real.sum(over).clamp(min=1)
 
     def n_scored(self, y: Tensor, mask: Tensor) -> Tensor:
         "How many points the loss is a mean of."

@@ -14,6 +14,7 @@ from torch.nn.functional import ctc_loss, gelu, pad
 
 from ...core.data.plans import IGNORE
 from ...core.io.options import check_count
+from ..encoding import FRAME_POINTS
 
 # %% ../../../../nbs/api/strokes/model/03_recognition.ipynb #089598b4
 class StrokeCTC(nn.Module):
@@ -27,7 +28,7 @@ class StrokeCTC(nn.Module):
         *,
         width: int = 64,  # Channels in a layer
         depth: int = 4,  # Layers, after the one that makes the frames
-        stride: int = 4,  # Points in a frame; a text can have no more tokens than its line has frames
+        stride: int = FRAME_POINTS,  # Points in a frame; a text can have no more tokens than its line has frames
     ) -> None:
         super().__init__()
         for name, value in {"width": width, "depth": depth, "stride": stride}.items():
@@ -48,16 +49,32 @@ class StrokeCTC(nn.Module):
         logits = self.head(hidden)
         return torch.where(is_real, logits, pad(torch.full_like(logits[..., 1:], -1e4), (1, 0)))
 
-# %% ../../../../nbs/api/strokes/model/03_recognition.ipynb #10475fd3
+# %% ../../../../nbs/api/strokes/model/03_recognition.ipynb #63e1b955
+_IMPOSSIBLE = -80.0  # The log-probability below which no token counts as possible, as in padding
+
+
+def _with_enough_frames(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    "`scores` `(B, frames, classes)` with the frames of short rows repeated, and how many frames of each row count."
+    n_frames, is_token = scores.shape[1], ids != IGNORE
+    needed = is_token.sum(1) + (is_token[:, 1:] & (ids[:, 1:] == ids[:, :-1])).sum(1)
+    is_real = scores[..., 1:].amax(2) > _IMPOSSIBLE
+    n_real = (is_real * torch.arange(1, n_frames + 1, device=ids.device)).amax(1).clamp(min=1)
+    repeats = (-(-needed // n_real)).clamp(min=1)
+    lengths = torch.where(repeats > 1, repeats * n_real, n_frames)
+    frames = torch.arange(int(lengths.max()), device=ids.device) // repeats[:, None]  # (B, most frames)
+    return scores.take_along_dim(frames.clamp(max=n_frames - 1)[..., None], 1), lengths
+
+
 class CTCLoss(nn.Module):
     "The negative log-likelihood for each token of the texts."
 
     reduction = "mean"  # `get_preds(with_loss=True)` sets "none", for the mean of each row
 
     def forward(self, logits: Tensor, ids: Tensor) -> Tensor:
-        counts, n_frames = (ids != IGNORE).sum(1), torch.full((len(ids),), logits.shape[1])
-        scores = logits.float().log_softmax(2).transpose(0, 1)
-        losses = ctc_loss(scores, ids.clamp(min=0) + 1, n_frames, counts, reduction="none", zero_infinity=True)
+        scores, lengths = _with_enough_frames(logits.float().log_softmax(2), ids)
+        unknown = scores[..., 1:].detach().amin(2, keepdim=True)
+        scores, counts = torch.cat([scores, unknown], 2).transpose(0, 1), (ids != IGNORE).sum(1)
+        losses = ctc_loss(scores, ids.clamp(min=0) + 1, lengths, counts, reduction="none")
         return losses / counts.clamp(min=1) if self.reduction == "none" else losses.sum() / counts.sum().clamp(min=1)
 
     def activation(self, logits: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ __all__ = ['StrokeState', 'StrokeLSTM']
 
 # %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #f085f4fc
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,52 +26,11 @@ class StrokeState(NamedTuple):
 def _as_vocab(vocab: Sequence[str]) -> Sequence[str]:
     return "".join(vocab) if all(len(token) == 1 for token in vocab) else list(vocab)
 
-# %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #f01a31c6
-class _Layers(nn.Module):
-    "How a `StrokeLSTM` computes."
+# %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #9742ddfd
+class StrokeLSTM(nn.Module):
+    "Stacked LSTMs with an attention window over the text, and a mixture of Gaussians for the next point."
 
     uses_every_parameter = True
-    width: int
-    window: WindowLSTM
-    layers: nn.ModuleList
-
-    def cells(
-        self,
-        x: Tensor,  # `(batch, time, 3)` offsets
-        c: Tensor,  # The one-hot text
-        c_mask: Tensor,  # Which of its characters are real
-        state: StrokeState | None = None,  # From the call before, to carry on
-    ) -> tuple[Tensor, Tensor, StrokeState]:
-        "Read more points. Returns the cells of all layers and φ, both time first, and the new state."
-        x = x.transpose(0, 1)
-        seen, phi, window_state = self.window(x, c * c_mask.unsqueeze(2), state.window if state else None)
-        hidden, window = seen.tensor_split([self.width], 2)
-        outputs, states = [hidden], []
-        for number, layer in enumerate(self.layers):
-            with without_autocast(x):
-                inputs = torch.cat([x.to(seen.dtype), hidden, window], 2)
-                hidden, last = layer(inputs, state.layers[number] if state else None)
-            outputs.append(hidden)
-            states.append(last)
-        return torch.cat(outputs, 2), phi, StrokeState(window_state, states)
-
-# %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #c8569bb9
-def _grown(model: Any, chars: Sequence[str]) -> Any:
-    if lost := "".join(char for char in model.vocab if char not in chars):
-        raise ValueError(f"The model knows {lost!r}, which the vocabulary lacks; give the block vocab=model.vocab")
-    grown = type(model)(chars, **model.sizes).to(model.head.weight)
-    for name, weight in grown.state_dict().items():
-        old = model.state_dict()[name]
-        if name.endswith(("recurrent.weight", "weight_ih_l0")):  # Their last columns read the window
-            first = old.shape[1] - len(model.vocab)
-            weight[:, [*range(first), *(first + chars.index(char) for char in model.vocab)]] = old
-        else:
-            weight.copy_(old)
-    return grown
-
-# %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #9742ddfd
-class StrokeLSTM(_Layers):
-    "Stacked LSTMs with an attention window over the text, and a mixture of Gaussians for the next point."
 
     def __init__(
         self,
@@ -106,6 +65,26 @@ class StrokeLSTM(_Layers):
         "The size in the paper: three layers of 400 cells, 20 Gaussians in the output and 10 in the window."
         return cls(vocab, width=400, depth=3, n_gaussians=20, n_windows=10, pace=pace)
 
+    def cells(
+        self,
+        x: Tensor,  # `(batch, time, 3)` offsets
+        c: Tensor,  # The one-hot text
+        c_mask: Tensor,  # Which of its characters are real
+        state: StrokeState | None = None,  # From the call before, to carry on
+    ) -> tuple[Tensor, Tensor, StrokeState]:
+        "Read more points. Returns the cells of all layers and φ, both time first, and the new state."
+        x = x.transpose(0, 1)
+        seen, phi, window_state = self.window(x, c * c_mask.unsqueeze(2), state.window if state else None)
+        hidden, window = seen.tensor_split([self.width], 2)
+        outputs, states = [hidden], []
+        for number, layer in enumerate(self.layers):
+            with without_autocast(x):
+                inputs = torch.cat([x.to(seen.dtype), hidden, window], 2)
+                hidden, last = layer(inputs, state.layers[number] if state else None)
+            outputs.append(hidden)
+            states.append(last)
+        return torch.cat(outputs, 2), phi, StrokeState(window_state, states)
+
     def advance(
         self,
         x: Tensor,  # `(batch, time, 3)` offsets
@@ -125,4 +104,15 @@ class StrokeLSTM(_Layers):
         vocab: Sequence[str],  # The old characters, and the new ones
     ) -> Self:
         "A copy for a larger vocabulary, which treats the characters that it knew just as before."
-        return _grown(self, _as_vocab(vocab))
+        chars = _as_vocab(vocab)
+        if lost := "".join(char for char in self.vocab if char not in chars):
+            raise ValueError(f"The model knows {lost!r}, which the vocabulary lacks; give the block vocab=model.vocab")
+        grown = type(self)(chars, **self.sizes).to(self.head.weight)
+        for name, weight in grown.state_dict().items():
+            old = self.state_dict()[name]
+            if name.endswith(("recurrent.weight", "weight_ih_l0")):  # Their last columns read the window
+                first = old.shape[1] - len(self.vocab)
+                weight[:, [*range(first), *(first + chars.index(char) for char in self.vocab)]] = old
+            else:
+                weight.copy_(old)
+        return grown

@@ -7,6 +7,7 @@ __all__ = ['sized_alone', 'size_hands']
 
 # %% ../../../../nbs/api/strokes/readers/07_hands.ipynb #d1cd5e9f
 import os
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...core.io.files import digest
 from ...core.io.report import Report
 from ..ink import offsets_along, to_path
 from ..item import StrokeItem
-from .items import UNSIZED, StrokeItemList, record_of
+from .items import HAND, MEASURE, RAW_OFFSETS, UNSIZED, StrokeItemList, record_of
 from .sizing import HEIGHT, Sample, Sizing, measure
 
 # %% ../../../../nbs/api/strokes/readers/07_hands.ipynb #ea17d19e
@@ -35,7 +36,7 @@ def sized_alone(name: str, sample: Sample | StrokeItem, sizing: Sizing, file: st
         if np.ptp(sample.path[:, :2], axis=0).any():  # A dot has no size
             hand, facts = sample.writer or file, [size, step * size / HEIGHT, sample.text.isalnum()]
             raw = offsets_along(sample.path) if sizing.takes_writers_scale(sample) else raw
-    return {**record_of(name, item), **dict(zip(UNSIZED, (keys_of([hand]), np.array([facts]), raw), strict=True))}
+    return {**record_of(name, item), HAND: keys_of([hand]), MEASURE: np.array([facts]), RAW_OFFSETS: raw}
 
 # %% ../../../../nbs/api/strokes/readers/07_hands.ipynb #f1b32157
 _MOST_RATIO = 10
@@ -43,26 +44,30 @@ _MOST_RATIO = 10
 
 def _hand_measures(items: StrokeItemList, report: Report) -> np.ndarray:
     "The size and the step of each item's hand, as `(n, 2)`; zeros for an item that stays as it is."
-    hands, facts = (values[starts] for values, starts, _ in map(items.column, UNSIZED[:2]))
+    hands, facts = (values[starts] for values, starts, _ in map(items.column, (HAND, MEASURE)))
+    own, is_word, waits = facts[:, :2], facts[:, 2] > 0, items.column(RAW_OFFSETS)[2] > 0
+    splits = items.splits
+    secrecy = np.select([np.isin(splits, ["", "train"]), splits == "test"], [0, 2], default=1)
     measures, order = np.zeros((len(items), 2)), np.argsort(hands, kind="stable")
-    waits = items.column(UNSIZED[2])[2] > 0
     for rows in np.split(order, np.flatnonzero(hands[order][1:] != hands[order][:-1]) + 1):
-        if len(rows) > 1 and waits[rows].any():
-            voters = rows[facts[rows, 2] > 0] if facts[rows, 2].any() else rows
-            size, step = usual = np.median(facts[voters, :2], axis=0)
-            ratios = facts[rows, :2] / usual
-            is_odd = (ratios.max(1) > _MOST_RATIO) | ((ratios[:, 0] < 1 / _MOST_RATIO) & (facts[rows, 2] > 0))
-            measures[rows[waits[rows] & ~is_odd]] = size, step * HEIGHT / size
-            for source in items[rows[waits[rows] & is_odd]].sources:
-                reason = 'is far from the size of its writer\'s other samples, so it was sized as by `scale="sample"`'
-                report.repair(source, reason, advisory=True)
+        if len(rows) < 2 or not waits[rows].any():
+            continue
+        voters = rows[secrecy[rows] == secrecy[rows].min()]
+        resized = rows[waits[rows]] if len(voters) > 1 else rows[waits[rows] & (rows != voters[0])]
+        size, step = usual = np.median(own[voters[is_word[voters]] if is_word[voters].any() else voters], axis=0)
+        ratios = own[resized] / usual
+        is_odd = (ratios.max(1) > _MOST_RATIO) | ((ratios[:, 0] < 1 / _MOST_RATIO) & is_word[resized])
+        measures[resized[~is_odd]] = size, step * HEIGHT / size
+        for source in items[resized[is_odd]].sources:
+            reason = 'is far from the size of its writer\'s other samples, so it was sized as by `scale="sample"`'
+            report.repair(source, reason, advisory=True)
     return measures
 
 
 def _resized(items: StrokeItemList, measures: np.ndarray, sizing: Sizing) -> Iterator[Columns]:
     for start in range(0, len(items), 1024):
         chunk = take(items._store.columns, items._rows[start : start + 1024])
-        alone, raw = (np.split(values, offsets[1:-1]) for values, offsets in (chunk["offsets"], chunk[UNSIZED[2]]))
+        alone, raw = (np.split(values, offsets[1:-1]) for values, offsets in (chunk["offsets"], chunk[RAW_OFFSETS]))
         for i, (size, step) in enumerate(measures[start : start + 1024].tolist()):
             alone[i] = sizing.apply(to_path(raw[i]), size, step) if size else alone[i]
         chunk["offsets"] = Column(np.concatenate(alone), offsets_of(list(map(len, alone))))
@@ -72,16 +77,19 @@ def _resized(items: StrokeItemList, measures: np.ndarray, sizing: Sizing) -> Ite
 def size_hands(items: StrokeItemList, sizing: Sizing) -> StrokeItemList:
     "`items` with each hand at one scale. Keys stay as they were, and so does the split. The result is cached."
     store, report = items._store, Report.from_dict(items.report.to_dict())
-    measures = _hand_measures(items, report) if len(store.columns[UNSIZED[2]].values) else np.zeros(0)
+    measures = _hand_measures(items, report) if len(store.columns[RAW_OFFSETS].values) else np.zeros(0)
     meta = {name: value for name, value in store.meta.items() if name != "is_unsized"} | {"report": report.to_dict()}
     if not measures.any():
         store.meta = meta  # The same store, so that it keeps what a prepared set has derived
         return StrokeItemList(store, items._rows)
     chunks = _resized(items, measures, sizing)
     if store.origin:
-        stamp = digest([store.origin, items.rejected, vars(sizing)])
-        sized = cached_store("strokes-hands", os.path.dirname(store.origin[0]), stamp, lambda: chunks, dict)
+        stamp = digest([store.origin, vars(sizing), zlib.crc32(items._rows.tobytes()), zlib.crc32(measures.data)])
+        sized = cached_store(
+            "strokes-hands", os.path.dirname(store.origin[0]), stamp, lambda: chunks, dict, items.context
+        )
     else:
         sized = Store(join(chunks), {})
     sized.meta = {name: value for name, value in meta.items() if name != "parts"}
+    sized.context = items.context
     return StrokeItemList(sized)

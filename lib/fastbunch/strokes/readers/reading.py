@@ -9,6 +9,7 @@ __all__ = ['read_sized', 'read_strokes', 'read_samples']
 import os
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
@@ -17,62 +18,84 @@ import numpy as np
 from ...core.data.finding import given_sources
 from ...core.data.reading import read_items
 from ...core.data.store import Record, Store
-from ...core.io.decoding import decoding
+from ...core.io.context import ReadContext, StorageOptions
 from ...core.io.files import FilePath
 from ...core.io.limits import Limits
 from ...core.io.options import check_choice
-from ...core.io.paths import absolute, is_folder
-from ...core.io.remote import StorageOptions, using_storage
+from ...core.io.paths import absolute, is_file, is_folder
 from ...core.io.report import DataError, DataWarning, Errors, NothingUsable, Report, announce, cause, naming
 from ...core.io.sources import Source, as_source
 from ..ink import resample as resample_path
 from ..ink import to_path
 from ..item import StrokeItem
-from .formats import KINDRED, SUFFIXES, Formats, transcript_of
+from .formats import SUFFIXES, UNREAD_SUFFIXES, files_beside, samples_in
 from .hands import size_hands, sized_alone
-from .items import StrokeItemList
-from .review import REVIEW_NAME, find_reviews, rejected_sources
+from .items import StrokeItemList, record_of, shape_of
+from .review import REVIEW_NAME, rejected_sources, review_places
 from .sizing import Sample, Scale, Sizing
 
 # %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #1bba5c65
-_PARSER_VERSION = 2  # Raise this whenever the same file would give other records, so that caches are rebuilt
+_PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
 
 def _parse(sizing: Sizing, sizes_items: bool, review: str | None, source: Source, report: Report) -> Iterator[Record]:
     if source.name == review or os.path.basename(source.name) == REVIEW_NAME:
         return
     found = None
-    for found in Formats().find(source, report):
+    for found in samples_in(source, report):
         try:
             sample = found.load()
             if sizes_items and isinstance(sample, StrokeItem) and source.data is sample:
-                sample = Sample(to_path(sample.offsets), sample.text, sample.writer)
-            record = sized_alone(found.name, sample, sizing, source.name)
+                unsized = Sample(to_path(sample.offsets), sample.text, sample.writer)
+                record = sized_alone(found.name, unsized, sizing, source.name)
+                record["meta"] = record_of(found.name, sample)["meta"]
+            else:
+                record = sized_alone(found.name, sample, sizing, source.name)
         except Exception as error:
             report.skip(found.name, cause(error))
         else:
-            yield {**record, "split": found.split}
+            meta = found.meta or record["meta"]
+            yield {**record, "split": found.split, "meta": meta, "signature": shape_of(record["offsets"])}
     if found is None and not report.skipped:
         raise DataError("the file holds no ink")
 
 
 def _compile(sources: list[Source]) -> None:
     "Load the kernels once, before the workers are forked."
+    shape_of(np.ones((1, 3), np.float32))
     if any(source.data is None and source.suffix != ".npy" for source in sources):
         resample_path(np.ones((1, 3)), 1.0)
 
-# %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #575ce816
-def _reviewed(items: StrokeItemList, reviews: list[str]) -> StrokeItemList:
+# %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #f7fbeaf3
+def _subset(items: StrokeItemList, is_kept: np.ndarray, report: Report, **changes: Any) -> StrokeItemList:
+    "Some of `items`, with another report."
+    store = Store(
+        items._store.columns, {**items._store.meta, "report": report.to_dict(), **changes}, items._store.origin
+    )
+    store.context = items.context
+    return StrokeItemList(store, items._rows[is_kept])
+
+
+def _reviewed(items: StrokeItemList, reviews: list[str], context: ReadContext) -> StrokeItemList:
     if not reviews:
         return items
     sources, found, report = items.sources, items.report, Report()
-    with decoding(None, report):
-        rejected = rejected_sources(reviews, {*sources, *(entry.source for entry in found.skipped)}, report)
+    named = {*sources, *(entry.source for entry in found.skipped)}
+    rejected = rejected_sources(reviews, named, replace(context, report=report))
     report.skipped += [entry for entry in found.skipped if entry.source not in rejected]
     report.repaired += [entry for entry in found.repaired if entry.source not in rejected]
-    meta = {**items._store.meta, "report": report.to_dict(), "rejected": sorted({*rejected, *items.rejected})}
-    kept = items._rows[[source not in rejected for source in sources]]
-    return StrokeItemList(Store(items._store.columns, meta, items._store.origin), kept)
+    is_kept = np.array([source not in rejected for source in sources], bool)
+    return _subset(items, is_kept, report, rejected=sorted({*rejected, *items.rejected}))
+
+# %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #78666e23
+def _all_or_none_transcribed(items: StrokeItemList) -> StrokeItemList:
+    has_text = items.column("text")[2] > 0
+    if has_text.all() or not has_text.any():
+        return items
+    report = Report.from_dict(items.report.to_dict())
+    for source in items[~has_text].sources:
+        report.skip(source, "there is no text, though other samples have one")
+    return _subset(items, has_text, report)
 
 # %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #b1894d43
 def _finished(items: StrokeItemList, sizing: Sizing, is_asked: bool, is_shard: bool) -> StrokeItemList:
@@ -81,7 +104,9 @@ def _finished(items: StrokeItemList, sizing: Sizing, is_asked: bool, is_shard: b
     own = Sizing(**meta["sizing"]) if "sizing" in meta else None
     if is_asked and own != sizing:
         raise ValueError("These items were sized when they were first read; read their files again to change that")
-    return size_hands(items, own) if own and meta.get("is_unsized") and not is_shard else items
+    if own is None or is_shard or not meta.get("is_unsized"):
+        return items
+    return size_hands(_all_or_none_transcribed(items), own)
 
 # %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #1ec5cfc0
 def read_sized(
@@ -91,40 +116,41 @@ def read_sized(
     *,
     review: FilePath | bool,
     errors: Errors,
-    storage_options: StorageOptions = None,
     **options: Any,  # For `read_items`
 ) -> StrokeItemList:
     "The three steps."
     named = None if isinstance(review, bool) else absolute(review)
     if isinstance(source, StrokeItemList) and not named:
         return _finished(source, sizing, is_asked, is_shard=False)
-    given = [] if isinstance(source, StrokeItemList) else given_sources(source)
-    files: list[str] = []
+    opening = {name: options.get(name) for name in ("limits", "storage_options")}
+    given, context = given_sources([] if isinstance(source, StrokeItemList) else source, **opening)
+    if named and is_folder(named, context):
+        named = os.path.join(named, REVIEW_NAME)
+    files: list[str] = []  # Those that were found, beside which a review list may lie
 
     def side_files(sources: list[Source]) -> list[str]:
-        files.extend(names := [each.name for each in sources if each.data is None])
-        return sorted(set(filter(None, map(transcript_of, names))))
+        files.extend(each.name for each in sources if each.data is None)
+        return [name for each in sources for name in files_beside(each)]
 
-    with using_storage(storage_options), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # The review list has its say first
-        named = os.path.join(named, REVIEW_NAME) if named and is_folder(named) else named
-        items = (
-            source
-            if isinstance(source, StrokeItemList)
-            else read_items(
+    if isinstance(source, StrokeItemList):
+        items = source
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # The review list has its say first
+            items = read_items(
                 StrokeItemList,
                 given,
                 partial(_parse, sizing, is_asked, named),
                 suffixes=SUFFIXES,
-                kindred=KINDRED,
+                unread_suffixes=UNREAD_SUFFIXES,
                 key=[_PARSER_VERSION, vars(sizing), named],
                 meta={"sizing": vars(sizing), "is_unsized": True},
                 before_parsing=_compile,
                 side_files=side_files,
                 **options,
             )
-        )
-        items = _reviewed(items, reviews := [named] if named else find_reviews(files if review else ()))
+    reviews = [named] if named else [place for place in review_places(files) if review and is_file(place, context)]
+    items = _reviewed(items, reviews, context)
     is_shard = any(each.is_found for each in given)
     if not len(items):
         reason = f"Nothing usable: every sample is rejected in {', '.join(reviews)}"
@@ -137,11 +163,12 @@ def read_sized(
 def read_strokes(
     source: object,  # A file, a folder, an archive, a URL, a table, a dict, a `StrokeItem`, or a list of these
     *,
+    metadata: object = None,  # A table with a row for each file; one that lies with the files is found if left out
     review: FilePath | bool = True,  # A review list; True uses those beside the files or one folder up, False none
     normalize: bool = True,  # Scale and resample devices' points; `strokes.npy` is never changed
     scale: Scale | None = None,  # One for each "writer", or for each "sample"; by writer for short texts if left out
     resample: bool | None = None,  # Space the points evenly; as `normalize` if left out
-    encoding: str | None = None,  # Of the text files; detected for each if left out
+    encoding: str | None = None,  # Of the text files; UTF-8, or what a byte-order mark says, if left out
     recurse: bool = True,  # Read subfolders too
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
@@ -153,26 +180,32 @@ def read_strokes(
     check_choice("errors", errors, get_args(Errors))
     check_choice("scale", scale, (*get_args(Scale), None))
     sizing = Sizing(scale or ("auto" if normalize else "none"), bool(normalize if resample is None else resample))
-    options = {"encoding": encoding, "recurse": recurse, "limits": limits, "executor": executor, "n_workers": n_workers}
     return read_sized(
         source,
         sizing,
         bool(scale or resample),
         review=review,
         errors=errors,
+        metadata=metadata,
+        encoding=encoding,
+        recurse=recurse,
+        limits=limits,
         storage_options=storage_options,
-        **options,
+        executor=executor,
+        n_workers=n_workers,
     )
 
 # %% ../../../../nbs/api/strokes/readers/08_reading.ipynb #cf6dcdbb
-def read_samples(source: object, sizing: Sizing, needs_text: bool = True) -> list[StrokeItem]:
+def read_samples(source: object, sizing: Sizing) -> list[StrokeItem]:
     "The samples of one file or one object, sized together. Raises `DataError` unless all are usable."
     if isinstance(source, StrokeItem | StrokeItemList):
         return [source] if isinstance(source, StrokeItem) else list(source)
-    given, report, records = as_source(source), Report(), []
-    with naming(given.name), decoding(None, report, given.name):
-        for found in Formats(needs_text).find(given, report):
-            records.append(sized_alone(found.name if given.data is None else "", found.load(), sizing, given.name))
+    given, records = as_source(source), []
+    report = given.context.report
+    with naming(given.name):
+        for found in samples_in(given, report, needs_transcript=False):
+            record = sized_alone(found.name if given.data is None else "", found.load(), sizing, given.name)
+            records.append({**record, "meta": found.meta or record["meta"]})
         if report.skipped or not records:
             raise DataError(report.skipped[0].reason if report.skipped else "the file holds no ink")
     items = size_hands(StrokeItemList.from_records(records), sizing)

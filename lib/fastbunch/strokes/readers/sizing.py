@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     "Ink as a device gave it."
 
     path: np.ndarray  # (n, 3), with y upward
-    text: str  # Empty if it is to be recognised
+    text: str  # Empty if it has no transcript
     writer: str = ""
     kind: Literal["words", "line", "figure"] = "words"  # "line" is for a format that holds only whole lines
 
