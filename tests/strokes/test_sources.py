@@ -262,8 +262,8 @@ def test_prepare_notices_a_corrected_transcript_and_a_new_review_list(tmp_path):
     transcript = write_iam(tmp_path / "iam", "a01-000", ["wrnog", "be"])
     assert texts(prepared()) == ["wrnog", "be"]
     transcript.write_text("CSR:\nwrong\nbe")
-    assert texts(items := prepared()) == ["wrong", "be"]
-    reject_strokes(items[1], tmp_path / "iam" / "lineStrokes" / "a01")
+    assert texts(prepared()) == ["wrong", "be"]
+    reject_strokes(read(tmp_path / "iam")[1], tmp_path / "iam" / "lineStrokes" / "a01")
     assert texts(prepared()) == ["wrong"]
 
 
