@@ -268,18 +268,21 @@ def test_prepare_notices_a_corrected_transcript_and_a_new_review_list(tmp_path):
 
 
 def test_csv_is_read_from_a_folder_and_other_columns_are_meta(tmp_path):
-    rows = [{"drawing": json.dumps(drawing(text)["drawing"]), "key_id": text, "word": "tent"} for text in PAIR]
+    rows = [{"drawing": json.dumps(drawing(text)["drawing"]), "key_id": len(text), "word": "tent"} for text in PAIR]
     pd.DataFrame(rows).to_csv(tmp_path / "tent.csv", index=False)
     (tmp_path / "scores.csv").write_text("epoch,loss\n1,2.5\n2,2.1\n")
     with pytest.warns(DataWarning, match="scores.csv: not handwriting"):
         items = read(tmp_path, errors="raise")
-    assert texts(items) == ["tent"] * 2 and [dict(item.meta) for item in items] == [{"key_id": each} for each in PAIR]
-    assert len(items.report.skipped) == 1 and read(list(items), scale="sample")[1]["key_id"] == "backpack"
+    assert texts(items) == ["tent"] * 2 and [dict(item.meta) for item in items] == [{"key_id": 6}, {"key_id": 8}]
+    assert len(items.report.skipped) == 1 and read(list(items), scale="sample")[1]["key_id"] == 8
 
 
 def test_meta_has_plain_values_only():
-    frame = pd.DataFrame([canvas("be", age=31, times=[1, 2], left=np.nan), canvas("at", age=7, times=[3], left=1.0)])
-    assert [dict(item.meta) for item in read(frame)] == [{"age": 31, "left": None}, {"age": 7, "left": 1.0}]
+    frame = pd.DataFrame([canvas("be", age=31, times=b"1", left=np.nan), canvas("at", age=7, times=b"3", left=1.0)])
+    assert [dict(item.meta) for item in read(frame)] == [
+        {"age": 31, "times": None, "left": None},
+        {"age": 7, "times": None, "left": 1.0},
+    ]
 
 
 def test_samples_of_two_writers_are_no_near_duplicates_and_old_lists_need_no_signature():

@@ -23,7 +23,8 @@ from ..core.io.options import check_count
 from ..core.io.paths import absolute, is_file, is_folder
 from ..core.io.report import DataError, Errors, Report, naming
 from ..core.io.sources import Source
-from ..core.train.commands import Run, save_preview, spread, unused_path
+from ..core.train.commands import save_preview, spread, unused_path
+from ..core.train.run import Run
 from .block import BATCH_SIZE, StrokeDataBunch
 from .collator import Target
 from .encoding import Tokens, token_codes
@@ -33,12 +34,13 @@ from .model.synthesis import StrokeLSTM
 from .readers.cursive import demo_items, demo_words
 from .readers.formats import SUFFIXES, UNREAD_SUFFIXES, files_beside
 from .readers.items import StrokeItemList
+from .readers.points import INK_FIELDS
 from .readers.reading import read_samples, read_sized
 from .readers.review import REVIEW_NAME, review_places
 from .readers.sizing import Sizing
 
 # %% ../../../nbs/api/strokes/08_commands.ipynb #f52505bc
-WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES)
+WANTED = Wanted(SUFFIXES, UNREAD_SUFFIXES, data_columns=INK_FIELDS)
 
 
 def read(
@@ -122,12 +124,19 @@ def _load(path: str) -> StrokeLearner | RecognitionLearner:
             raise DataError("not a handwriting model")
     return learn
 
+# %% ../../../nbs/api/strokes/08_commands.ipynb #923f9f9a
+_STEPS, _FURTHER_STEPS = 900, 200
+
+
+def _default_steps(n_batches: int, is_new: bool) -> int:
+    return min(max(_STEPS if is_new else _FURTHER_STEPS, 4 * n_batches), 100 * n_batches)
+
 # %% ../../../nbs/api/strokes/08_commands.ipynb #beb189b8
 def train(
     read: Callable[[], StrokeItemList],  # Called once the options are known to be good
     run: Run,
     *,
-    epochs: int = 4,  # passes over the data
+    epochs: int | None = None,  # passes over the data; if left out, 900 steps, within 4 to 100 passes
     bs: int = BATCH_SIZE,  # lines in a batch
     target: Target = "ink",  # "ink" trains a model that writes, and "text" one that reads
     tokens: Tokens = "characters",  # "latex" splits the texts into commands
@@ -145,16 +154,17 @@ def train(
     if options["target"] == "text" and size == "paper":
         raise ValueError("--size paper is a model that writes, so it cannot go with --target text")
     dls = StrokeDataBunch.from_source(read(), bs=bs, **run.data_options, **options)
+    steps = _default_steps(len(dls.train), is_new=old is None)
     if options["target"] == "text":
         reader = recognition_learner(dls, old.model if old else None)
         reader.lr /= 10 if old else 1
-        return [*run.fit(reader, epochs, "lines"), _sample_reading(reader, run.out / "sample.png")]
+        return [*run.fit(reader, epochs, "lines", default_steps=steps), _sample_reading(reader, run.out / "sample.png")]
     if old:
         learn = stroke_learner(dls, old.model)
         learn.lr /= 10  # A full-size step would undo what the model knows
     else:
         learn = stroke_learner(dls, StrokeLSTM.paper(dls.vocab, pace=dls.pace) if size == "paper" else None)
-    written = run.fit(learn, epochs, "lines")
+    written = run.fit(learn, epochs, "lines", default_steps=steps)
     sample = learn.write(_sample_text(dls), seed=run.seed)
     return [*written, sample.to_svg(run.out / "sample.svg"), sample.to_png(run.out / "sample.png")]
 

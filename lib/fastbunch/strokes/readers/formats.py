@@ -13,16 +13,17 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from ...core.data.metadata import column_kinds, meta_json
 from ...core.data.store import open_store
 from ...core.io.arrays import parse_npy
-from ...core.io.columnar import COLUMNAR, is_columnar
+from ...core.io.columnar import COLUMNAR, PLAIN, is_columnar
 from ...core.io.context import ReadContext
 from ...core.io.limits import unzip
 from ...core.io.markup import parse_xml
@@ -40,9 +41,9 @@ from fastbunch.strokes.readers.points import (
     INK_FIELDS,
     TEXT_FIELDS,
     check_sample,
-    meta_in,
     sample_in,
     screen_sample,
+    unused_in,
 )
 from .sizing import Sample
 
@@ -167,7 +168,7 @@ def _table_rows(source: Source, report: Report) -> Iterator[tuple[str, Any]]:
     def choose(names: list[Any]) -> list[Any]:
         if set(names).isdisjoint(INK_FIELDS):
             raise DataError(no_ink)
-        return names
+        return [*(name for name in names if name in FIELDS), PLAIN]
 
     for number, row in read_records(source, report, wanted=FIELDS, choose=choose):
         if source.suffix in _DELIMITED and row.keys().isdisjoint(INK_FIELDS):
@@ -194,13 +195,14 @@ def _json_rows(source: Source, report: Report) -> Iterator[tuple[str, Any]]:
             yield f"{source.name}#{line or 1}" if is_line else source.name, value
 
 
-def _in_rows(rows: Iterator[tuple[str, Any]], context: ReadContext, report: Report) -> Iterator[Pending]:
-    for name, row in rows:
+def _in_rows(rows: Iterator[tuple[str, Any]], source: Source, report: Report) -> Iterator[Pending]:
+    head = list(islice(rows, 1000 if source.suffix in _DELIMITED else 0))  # These tell which columns hold numbers
+    kinds = column_kinds([unused_in(row) for _, row in head])
+    for name, row in chain(head, rows):
         fields = row if isinstance(row, Mapping) else {}
         split = fields["split"] if isinstance(fields.get("split"), str) else ""
-        yield Pending(
-            name, partial(sample_in, row, context.limits, partial(report.repair, name)), split, meta_in(fields)
-        )
+        load = partial(sample_in, row, source.context.limits, partial(report.repair, name))
+        yield Pending(name, load, split, meta_json(unused_in(fields), kinds))
 
 # %% ../../../../nbs/api/strokes/readers/05_formats.ipynb #38290d60
 def _inkml(root: Element, source: Source, report: Report) -> Iterator[Pending]:
@@ -242,9 +244,9 @@ def samples_in(source: Source, report: Report, *, needs_transcript: bool = True)
     if isinstance(source.data, StrokeItem):
         yield Pending(source.name, partial(_checked, source.data))
     elif is_columnar(source) or suffix in _DELIMITED:
-        yield from _in_rows(_table_rows(source, report), source.context, report)
+        yield from _in_rows(_table_rows(source, report), source, report)
     elif isinstance(source.data, Mapping) or suffix in JSON:
-        yield from _in_rows(_json_rows(source, report), source.context, report)
+        yield from _in_rows(_json_rows(source, report), source, report)
     elif source.data is not None:
         raise DataError(f"a {type(source.data).__name__} is not handwriting; pass a StrokeItem or a dict")
     elif suffix == ".npy":

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core.data.cache import cached_store
-from ...core.data.splits import keys_of
+from ...core.data.groups import keys_of
 from ...core.data.store import Column, Columns, Record, Store, join, offsets_of, take
 from ...core.io.files import digest
 from ...core.io.report import Report

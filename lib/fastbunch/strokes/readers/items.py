@@ -6,7 +6,6 @@
 __all__ = ['HAND', 'MEASURE', 'RAW_OFFSETS', 'UNSIZED', 'shape_of', 'code_points', 'record_of', 'StrokeItemList', 'pack_strokes']
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #460caf59
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -15,11 +14,12 @@ from typing import Any, Self
 import numpy as np
 from scipy.fft import dct
 
+from ...core.data.groups import keys_of
 from ...core.data.items import ItemList, content_keys
 from ...core.data.kernels import kernel
 from ...core.data.loading.display import show_grid
+from ...core.data.metadata import meta_json
 from ...core.data.similar import pairs_by_bits
-from ...core.data.splits import keys_of
 from ...core.data.store import Columns, Record, Store, pack
 from ..item import StrokeItem
 
@@ -129,7 +129,7 @@ def record_of(source: str, item: StrokeItem) -> Record:
         "offsets": offsets,
         "text": code_points(item.text),
         "writer": item.writer,
-        "meta": json.dumps(dict(item.meta)) if item.meta else "",
+        "meta": meta_json(item.meta),
     }
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #b7000494

@@ -31,6 +31,7 @@ from ..item import StrokeItem
 from .formats import SUFFIXES, UNREAD_SUFFIXES, files_beside, samples_in
 from .hands import size_hands, sized_alone
 from .items import StrokeItemList, record_of, shape_of
+from .points import INK_FIELDS
 from .review import REVIEW_NAME, rejected_sources, review_places
 from .sizing import Sample, Scale, Sizing
 
@@ -116,10 +117,13 @@ def read_sized(
     *,
     review: FilePath | bool,
     errors: Errors,
+    metadata: object,
     **options: Any,  # For `read_items`
 ) -> StrokeItemList:
     "The three steps."
     named = None if isinstance(review, bool) else absolute(review)
+    if isinstance(source, StrokeItemList) and metadata is not None and metadata is not False:
+        raise ValueError("These items are already read, with their metadata; give `metadata=` when the files are read")
     if isinstance(source, StrokeItemList) and not named:
         return _finished(source, sizing, is_asked, is_shard=False)
     opening = {name: options.get(name) for name in ("limits", "storage_options")}
@@ -143,10 +147,12 @@ def read_sized(
                 partial(_parse, sizing, is_asked, named),
                 suffixes=SUFFIXES,
                 unread_suffixes=UNREAD_SUFFIXES,
+                data_columns=INK_FIELDS,
                 key=[_PARSER_VERSION, vars(sizing), named],
                 meta={"sizing": vars(sizing), "is_unsized": True},
                 before_parsing=_compile,
                 side_files=side_files,
+                metadata=metadata,
                 **options,
             )
     reviews = [named] if named else [place for place in review_places(files) if review and is_file(place, context)]
@@ -163,7 +169,7 @@ def read_sized(
 def read_strokes(
     source: object,  # A file, a folder, an archive, a URL, a table, a dict, a `StrokeItem`, or a list of these
     *,
-    metadata: object = None,  # A table with a row for each file; one that lies with the files is found if left out
+    metadata: object = None,  # A table with a row for each file; one that lies with the files is found, unless False
     review: FilePath | bool = True,  # A review list; True uses those beside the files or one folder up, False none
     normalize: bool = True,  # Scale and resample devices' points; `strokes.npy` is never changed
     scale: Scale | None = None,  # One for each "writer", or for each "sample"; by writer for short texts if left out
