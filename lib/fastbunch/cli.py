@@ -27,6 +27,7 @@ from .core.data.cache import cache_entries, prune_cache
 from .core.io.context import ReadContext
 from .core.io.files import cache_folder
 from .core.io.limits import COMMON_LIMITS, Limits
+from .core.io.paths import stamp_of
 from .core.io.remote import is_url, without_secrets
 from .core.io.report import DataError, DataWarning, Report, announce, naming, printable
 from .core.io.sources import as_source
@@ -48,13 +49,15 @@ def _add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) ->
     parameters = [each for each in inspect.signature(function).parameters.values() if each.kind == each.KEYWORD_ONLY]
     for each in parameters:
         kind = each.annotation
+        if NoneType in get_args(kind):
+            kind = next(option for option in get_args(kind) if option is not NoneType)
         how: dict[str, Any]
         if kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:
             how = {"choices": get_args(kind)}
         else:
-            how = {"type": next((option for option in get_args(kind) if option is not NoneType), kind)}
+            how = {"type": kind}
         default = "" if each.default is None or each.default is False else f" (default: {each.default})"
         text = f"{comments[each.name] or ''}{default}".replace("%", "%%")
         parser.add_argument(f"--{each.name.replace('_', '-')}", default=each.default, help=text, **how)
@@ -222,6 +225,9 @@ def _prepare(
     if hasattr(commands, "reading_for_shards"):
         reading |= commands.reading_for_shards(found, reading)
     key = [metadata.version("fastbunch"), arguments.pipeline, reading, options["own"], context.limits.changed]
+    key += [
+        stamp_of(value, context) for name, value in reading.items() if name != "metadata" and os.path.isfile(str(value))
+    ]
     read, derive = partial(commands.read, **reading), partial(commands.prepare, **options["own"])
     local = [os.path.dirname(re.split(r"[*?[]", each.name)[0]) for each in sources if not is_url(each.name)]
     root = os.path.join(os.path.commonpath(local), "") if local else ""

@@ -55,8 +55,8 @@ def _split_as_then(dls: DataLoaders, facts: dict[str, str], checksum_of: Any) ->
     if _has_the_items(dls, facts, checksum_of) or dls.train.origin is None:
         return
     make, args, options = dls.train.origin
-    for choices in ({"group_similar": False}, {"group_similar": False, "pool_splits": True}):
-        again = make(*args, **options | choices)
+    for choices in ({}, {"groups": False}, {"pool_splits": True}, {"pool_splits": True, "groups": False}):
+        again = make(*args, **options | {"group_similar": False} | choices)
         if _has_the_items(again, facts, checksum_of):
             if len(dls.valid_ds) and not len(again.valid_ds):  # It came from a second source
                 again.valid = validation_loader(again, dls.valid_ds.items)

@@ -42,6 +42,9 @@ def grouped_split(
     if not valid_pct or not len(bounds):
         return list(range(len(items))), []
     is_valid = places < ordered[bounds[np.abs(bounds - valid_pct * len(items)).argmin()]]
+    if is_valid.mean() > max(0.5, 1.5 * valid_pct):  # One group has most of the items, and has to train
+        keys, counts = np.unique(places, return_counts=True)
+        is_valid = places == keys[np.abs(counts - valid_pct * len(items)).argmin()]
     del places, ordered, bounds  # The lists below are the largest thing that a huge corpus needs
     return np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
 

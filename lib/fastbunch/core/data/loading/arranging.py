@@ -72,9 +72,14 @@ def arranged(item_tfms: Sequence[Any], batch_tfms: Sequence[Any]) -> tuple[list[
     for_batches = [each for each in batch_tfms if not isinstance(each, PackTransform)]
     for_batches += [each for each in item_tfms if isinstance(each, TensorTransform)]
 
+    def rank(transform: Any) -> tuple[int, bool, int]:
+        "One that replaces a block's own stands where that stood."
+        place = next(at for at, each in enumerate(everything) if each is transform or _is_replaced(each, [transform]))
+        return transform.order, not isinstance(transform, ToTensor), place
+
     def settled(transforms: list[Any]) -> list[Any]:
         kept = [each for each in transforms if not _is_replaced(each, everything)]
-        return sorted(kept, key=lambda each: (each.order, not isinstance(each, ToTensor)))
+        return sorted(kept, key=rank)
 
     return settled(for_items), settled(for_batches)
 
@@ -111,7 +116,7 @@ def taught(
 
 # %% ../../../../../nbs/api/core/data/loading/07_arranging.ipynb #85879641
 def _applies(transform: Any, part: Any) -> bool:
-    if isinstance(part, tuple):
+    if isinstance(part, tuple) and not hasattr(part, "_fields"):
         return any(_applies(transform, each) for each in part)
     if isinstance(transform, PackTransform) and transform.runs_on_packs:
         return isinstance(part, transform.takes)

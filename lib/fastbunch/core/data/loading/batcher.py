@@ -17,7 +17,7 @@ import torch
 from ..items import ItemList
 from .collator import Collator
 from .passes import Epoch, Pass, Stream
-from .patching import HandedOut
+from .patching import HandedOut, bound_to_split
 from .runtime import Batch, seeded_globals
 from .transforms import BlockTransform, PackTransform, Stage
 from ..mixing import Mixture, draw
@@ -68,6 +68,7 @@ class Batcher:
     collate: Callable[[list[Batch]], Batch]  # For the samples of fastai's blocks
     skip_error: type[Exception]  # With which a transform leaves an item out
     mixture: Mixture | None = None
+    _handed: HandedOut | None = field(default=None, repr=False)
     _whole_split: tuple[Any, np.ndarray, Packs] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -100,18 +101,28 @@ class Batcher:
         own = [each for each in applied if place in places_of(each, self.collators)]
         return next((each for each in reversed(own) if each.runs_in(0 if run.training else 1)), None)
 
+    def _handed_out(self, place: int, items: ItemList) -> HandedOut:
+        "The items of the whole split are made only once, for as long as they come back unchanged."
+        if self._handed is not None and self._handed.list is items and self._handed.is_reusable:
+            self._handed.is_reusable = False
+            return self._handed
+        handed = HandedOut(items, self.collators[place])
+        self._handed = handed if items is self.lists[place] else None
+        return handed
+
     def _item_by_item(
         self, transforms: Sequence[Any], applied: Sequence[Any], packs: Packs, run: Pass
     ) -> tuple[list[int], Packs]:
         "Run `transforms`, which end `applied`, on each sample. Gives the numbers of those that were not skipped."
         packers = {place: self._packer(place, applied, run) for place in self.collators}
-        handed = {place: HandedOut(packs[place], self.collators[place]) for place in packers if not packers[place]}
+        handed = {place: self._handed_out(place, packs[place]) for place in packers if not packers[place]}
         columns = [handed[place].items if place in handed else _unpacked(packs[place]) for place in self.places]
-        kept, samples, split_idx = [], [], 0 if run.training else 1
+        functions = [bound_to_split(transform, 0 if run.training else 1) for transform in transforms]
+        kept, samples = [], []
         for number, sample in enumerate(zip(*columns, strict=True)):
             try:
-                for transform in transforms:
-                    sample = transform(sample, split_idx=split_idx)
+                for function in functions:
+                    sample = function(sample)
             except self.skip_error:
                 continue
             kept.append(number)

@@ -62,12 +62,14 @@ def _most_telling(dataset: Datasets, lists: dict[int, ItemList]) -> ItemList | N
     return keyed[0] if keyed else None
 
 
-def _guarded(dataset: Datasets, items: ItemList, splits: Any, choices: dict[str, bool]) -> list[np.ndarray]:
+def _guarded(dataset: Datasets, items: ItemList, splits: Any, choices: dict[str, Any]) -> list[np.ndarray]:
     train, *others = (np.arange(len(dataset))[side] for side in dataset.splits)
     if isinstance(splits, Splits):
         is_settled = splits.has_seen_items and not choices
-        splitter = replace(splits.splitter, **choices)  # type: ignore[arg-type]
+        splitter = replace(splits.splitter, **choices)
         return [train, *others] if is_settled else list(map(np.array, splitter.split(dataset.items, items)))
+    if choices.get("groups"):
+        raise TypeError("groups is an option of dataset_splitter, and this DataBlock has another splitter")
     marks = marks_of(dataset.items)
     held = np.concatenate([np.empty(0, np.int64), *others])
     if not choices.get("pool_splits"):
@@ -96,7 +98,7 @@ class GuardedLoaders:
     def __call__(self, *args: Any, **given: Any) -> DataLoaders:
         dataset, options = self.dataset, dict(given)
         options["dl_type"] = _loader_type(options.get("dl_type"), dataset._dl_type)
-        choices = take_options(options, ["pool_splits", "group_similar"])
+        choices = take_options(options, ["pool_splits", "group_similar", "groups"])
         if not issubclass(options["dl_type"], PlannedDL) or not len(dataset):
             return Datasets.dataloaders(dataset, *args, **options)
         lists = Blocks.of(dataset, options).make_lists(dataset)
