@@ -16,6 +16,7 @@ from statistics import median
 
 import numpy as np
 import torch
+from fastai.data.core import TfmdDL
 from PIL import Image, ImageDraw, ImageFont, features
 from transformers import Pix2StructImageProcessor
 
@@ -26,6 +27,7 @@ from fastbunch.rendered import (
     Masking,
     Patches,
     RenderedTextDataBunch,
+    RenderText,
     Tokens,
     original_layout,
     read_text,
@@ -88,14 +90,19 @@ def _peers(
 
 def _pass(dl: object, finish: Callable[..., object] = len, forget: bool = True) -> int:
     if forget:
-        dl.press.fitter.renderer.shaper.forget_words()
+        dl.find(RenderText).drawer.fitter.renderer.shaper.forget_words()
     return sum(len(batch[0]) for batch in dl if finish(batch))
 
 
 def _loader(source: object, script: str, tokenizer: object, width: int, height: int, device: str) -> object:
     """PTP's published run: text masks, span masks, the prefix and the end marker."""
     options = {"width": width, "height": height, "font": SCRIPTS[script][0], "tokenizer": tokenizer, "device": device}
-    return RenderedTextDataBunch.from_source(source, preset="ptp", valid_pct=0, drop_last=False, bs=BS, **options).train
+    options |= {
+        "tokens": Tokens(length=256, overflow=None),
+        "valid_pct": 0,
+        "drop_last": False,
+    }  # An array's row is one
+    return RenderedTextDataBunch.from_source(source, preset="ptp", bs=BS, **options).train
 
 
 def _compare(dl: object, books: object, script: str, rounds: int) -> list[bool]:
@@ -169,13 +176,33 @@ def script_speed(texts: list[str], script: str, device: str, rounds: int) -> lis
     return [*met, _threads(long, rounds)]
 
 
+def _passages(texts: list[str], length: int) -> object:
+    return read_text([text[start : start + length] for text in texts for start in range(0, len(text), length)])
+
+
+def item_transform_speed(texts: list[str], device: str, rounds: int) -> list[bool]:
+    """An epoch with a transform that does nothing, against fastai handing out as many rows that are drawn already."""
+    options = {"valid_pct": 0, "bs": BS, "device": device}
+    plain = RenderedTextDataBunch.from_source(items := _passages(texts, 400), **options).train
+    ours = RenderedTextDataBunch.from_source(items, item_tfms=lambda item: item, **options).train
+    rows = [(patches.cpu(), attention.cpu()) for batch in plain for patches, attention in zip(*batch[:2], strict=True)]
+    stock = TfmdDL(rows, bs=BS, num_workers=0, device=device)
+    contenders = {
+        "dls.train, with item_tfms=lambda x: x": lambda: _pass(ours, forget=False),
+        "TfmdDL, from ready-made tensors": lambda: _pass(stock, forget=False),
+        "dls.train": lambda: _pass(plain, forget=False),
+    }
+    return compare("A user's item transform", "screenshots", contenders, {"TfmdDL, from ready-made tensors": 1}, rounds)
+
+
 def speed(texts: dict[str, list[str]], device: str, rounds: int) -> list[bool]:
     if not features.check("raqm"):
         raise SystemExit("Pillow needs FriBiDi (libfribidi0 in Debian) to draw Arabic and Hindi")
     print(
         "\nBoth sides start from tokens. Ours keeps its rasterised glyphs, and forgets every shaped word before a pass."
     )
-    return [*(met for script in SCRIPTS for met in script_speed(texts[script], script, device, rounds)), first_batch()]
+    met = [met for script in SCRIPTS for met in script_speed(texts[script], script, device, rounds)]
+    return [*met, *item_transform_speed(texts["English"], device, rounds), first_batch()]
 
 
 def text_losses(learn: object) -> tuple[float, float]:
@@ -209,7 +236,7 @@ LEARNERS = {
 
 def learning(texts: dict[str, list[str]], device: str, seconds: int = 100) -> list[bool]:
     print(f"\nLosses on held-out English after {seconds} seconds of training from nothing, on one core")
-    items = read_text([text[start : start + 2000] for text in texts["English"] for start in range(0, len(text), 2000)])
+    items = _passages(texts["English"], 2000)
     met = []
     for name, options in LEARNERS.items():
         torch.manual_seed(0)

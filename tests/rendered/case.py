@@ -1,5 +1,8 @@
+import warnings
+
 import torch
 
+from fastbunch import DataWarning
 from fastbunch.rendered import Augment, Masking, Patches, RenderedTextBlock, RenderedTextDataBunch, rendered_learner
 from rendered.making import tiny
 from text import case as text
@@ -7,7 +10,7 @@ from text import case as text
 
 class RenderedCase(text.TextCase):
     name = "rendered"
-    block_type, bunch_type, takes_labels = RenderedTextBlock, RenderedTextDataBunch, True
+    block_type, bunch_type = RenderedTextBlock, RenderedTextDataBunch
     block_options = {
         "width": 320,
         "vocab_size": 280,
@@ -16,6 +19,10 @@ class RenderedCase(text.TextCase):
         "augment": Augment(sizes=[10]),
     }
     train_flags = ["--width", "256", "--vocab-size", "280"]
+
+    def __init__(self):
+        # Beside another block, this width cuts the suite's documents. test_transforms.py checks that warning.
+        warnings.filterwarnings("ignore", "(?s).*(documents are cut|cut after)", DataWarning)
 
     def learner(self, dls, **options):
         torch.manual_seed(0)

@@ -5,11 +5,13 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw, ImageFont, features
 
 from fastbunch import DataError
 from fastbunch.rendered import RenderedTextDataBunch, StackSize
 from fastbunch.rendered.learner import reference_model
+from fastbunch.rendered.packs import TextPack
 from fastbunch.rendered.renderer.drawing import as_images
 from fastbunch.rendered.renderer.fonts import load_font
 from text.making import documents, tokenizer_of
@@ -22,13 +24,27 @@ def loaders(source=None, **options):
     """Validation has every document, in order. Training has them too."""
     source = documents(12) if source is None else source
     options = {"bs": 64, "width": 128, "tokenizer": tokenizer("bpe"), "device": "cpu", "drop_last": False, **options}
-    return RenderedTextDataBunch.from_source(source, splitter=lambda items: [range(len(items))] * 2, **options)
+    splitter = lambda items: [range(len(items))] * 2  # noqa: E731
+    return RenderedTextDataBunch.from_source(source, splitter=splitter, group_similar=False, **options)
 
 
 def tiny(dls):
     stacks = {"masked": ("encoder", "pixel_decoder", "text_decoder"), "pixels": ("encoder", "pixel_decoder")}
     names = stacks.get(dls.settings.mode, ("size",))
     return reference_model(dls, **dict.fromkeys(names, TINY))
+
+
+class MeanPatch(torch.nn.Linear):
+    """A classifier. A stored export names it."""
+
+    def forward(self, patches, *others):
+        return super().forward((patches / 255).mean((1, 2)).flatten(1))
+
+
+def pages_of(dl):
+    """The rows of the next pass, and the documents' keys."""
+    planned = dl.batcher.plan(dl._next_pass())
+    return planned.plan.tables.pages, TextPack.of(planned.packs[0], planned.run).variation.keys
 
 
 def encode(text, kind="bpe"):

@@ -13,7 +13,7 @@ from fastbunch.rendered.masking import hide_patches
 from fastbunch.rendered.renderer.drawing import as_patches
 from fastbunch.rendered.renderer.painting import Painted
 
-LLAMA = SpecialIds(32000, 32001, 32002, row_break=13, start=1, pad=0, size=32003)
+LLAMA = SpecialIds(32000, 32001, 32002, row_break=13, start=1, pad=0, size=32003, end=2)
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,9 @@ def test_the_collator_cases(golden, case):
         batch = patches, attention, np.zeros_like(inked), *decoder_rows(tokens, LLAMA)
     elif case == "collate_ar":
         patches, attention, _ = finished(image)
-        batch = patches, *causal_rows(tokens[:, 9:], attention.reshape(1, 2, 16), LLAMA, 0, 37)
+        batch = patches, *causal_rows(tokens[:, 9:], attention.reshape(1, 2, 16), LLAMA, 0, 37, 256)
     else:
-        batch = causal_rows(tokens[:, :11], None, LLAMA, 4, 1)
+        batch = causal_rows(tokens[:, :11], None, LLAMA, 4, 1, 256)
     ours = original_layout([*map(torch.from_numpy, batch)], block_size=24)
     assert ours.keys() - {"patch_mask"} == theirs.keys()
     for name, expected in theirs.items():

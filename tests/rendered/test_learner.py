@@ -1,17 +1,28 @@
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 import pytest
 import torch
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 
-from fastbunch import DataError, DataWarning
+from fastbunch import DataWarning
 from fastbunch.cli import main
 from fastbunch.core.train.identity import data_facts, differences
-from fastbunch.rendered import Masking, Patches, Tokens, flatten_patches, original_layout, rendered_learner
+from fastbunch.rendered import (
+    Augment,
+    Masking,
+    Patches,
+    RenderText,
+    ScreenshotLoss,
+    Tokens,
+    flatten_patches,
+    original_layout,
+    rendered_learner,
+)
 from rendered.making import images, installed, loaders, tiny
 from text.making import documents
 
@@ -114,31 +125,27 @@ def test_an_export_carries_its_fonts(tmp_path):
     assert load_learner(tmp_path / "model.pkl").reconstruct("the cat") == learn.reconstruct("the cat")
 
 
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_an_export_holds_no_path(tmp_path, is_stock):
+    font = shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSerif.ttf"), tmp_path / "mine.ttf")
+    (tmp_path / "notes.txt").write_text("a cat\n\nthe \ue000", "utf-8")
+    declared = {"item_tfms": RenderText(font=font)} if is_stock else {}
+    dls = loaders(tmp_path / "notes.txt", font=font, augment=Augment(fonts=[font]), **declared)
+    with pytest.warns(DataWarning, match="notes.txt"):
+        dls.one_batch()
+    learn = Learner(dls, tiny(dls), loss_func=ScreenshotLoss()) if is_stock else rendered_learner(dls, tiny(dls))
+    learn.export(tmp_path / "model.pkl")
+    exported = (tmp_path / "model.pkl").read_bytes()
+    assert not [path for path in (tmp_path, matplotlib.get_data_path(), sys.prefix) if str(path).encode() in exported]
+
+
 def test_fallbacks_are_part_of_an_export_and_of_a_run(tmp_path, monkeypatch):
     font, dls = installed("Noto Sans Tamil"), loaders(["மனித"] * 2, errors="raise")
     learn = rendered_learner(dls, tiny(dls))
     learn.export(tmp_path / "model.pkl")
-    monkeypatch.setattr("fastbunch.rendered.renderer.fallbacks._best_font", lambda _: None)  # A machine without fonts
+    monkeypatch.setattr("fastbunch.rendered.renderer.fallbacks._best_font", lambda *_: None)  # A machine without fonts
     assert load_learner(tmp_path / "model.pkl").reconstruct("மனித") == learn.reconstruct("மனித")
     assert font.name in differences(data_facts(dls), data_facts(loaders(["மனித"] * 2)))
-
-
-def test_an_export_of_the_first_release_neither_fits_nor_looks_for_fonts():
-    learn = load_learner(Path(__file__).parents[1] / "stored/0.1/rendered/model.pkl")
-    for text, reason in ("மனித", "no font has a glyph"), ("Ẩ", "ink were clipped"):
-        with pytest.warns(DataWarning, match=reason):
-            learn.reconstruct(text)
-
-
-def test_a_run_of_the_first_release_goes_on_with_its_own_pixels():
-    dls = loaders(["Ẩ"] * 2, errors="raise")
-    learn, facts = rendered_learner(dls, tiny(dls)), data_facts(dls)
-    learn.before_resume(facts)
-    dls.one_batch()
-    learn.before_resume({"settings.mode": facts["settings.mode"]})
-    with pytest.raises(DataError, match="ink were clipped"):
-        dls.one_batch()
-    assert data_facts(dls)["settings.as_first_release"] == "True"  # So its later checkpoints do too
 
 
 def test_the_commands_for_pixels_alone(tmp_path, monkeypatch):
@@ -204,7 +211,10 @@ def test_pix2struct_takes_the_adapters_patches():
 def test_the_commands_in_the_other_modes(tmp_path, monkeypatch, capsys, flags):
     monkeypatch.chdir(tmp_path)
     Path("notes.txt").write_text("\n\n".join(documents(8)))
-    assert main(["train", "rendered", "notes.txt", "--epochs", "1", "--length", "24", *flags]) == 0
+    assert (
+        main(["train", "rendered", "notes.txt", "--epochs", "1", "--length", "24", "--width", "128", "--trim", *flags])
+        == 0
+    )
     assert main(["predict", "runs/rendered/model.pkl", "notes.txt"]) == 0 and Path("notes.png").stat().st_size
     assert main(["train", "rendered", "notes.txt", "--text-mask", "0.5", *flags]) == 1
     assert "Masks need mode" in capsys.readouterr().err

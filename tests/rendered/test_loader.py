@@ -26,6 +26,7 @@ from fastbunch.rendered import (
     Masking,
     Patches,
     RenderedTextBlock,
+    RenderText,
     Tokens,
     original_layout,
     read_text,
@@ -34,10 +35,10 @@ from fastbunch.rendered import (
 from fastbunch.rendered.documents import token_ends
 from fastbunch.rendered.masking import mask_tokens
 from helpers import quietly, same_batches
-from rendered.making import encode, images, installed, loaders, scored, tokenizer
+from rendered.making import MeanPatch, encode, images, installed, loaders, pages_of, scored, tokenizer
 from text.making import documents
 
-LONG = " ".join(documents(6))
+LONG, END = " ".join(documents(6)), 2
 PARTS = [
     "the",
     " cat",
@@ -73,6 +74,10 @@ def drawing_of(ids, masked, masking, layout):
             parts.append(b"\0" if is_masked else spelling)
     text = b"".join(parts).decode().removeprefix(" ").replace("\n", layout.newline)
     return [0x110000 if char == "\0" else ord(char) for char in layout.prefix + text]
+
+
+def renderer_of(dl):
+    return dl.find(RenderText).drawer.fitter.renderer
 
 
 def laid_out(renderer, codes):
@@ -111,8 +116,8 @@ def test_the_labels_are_exactly_the_tokens_drawn(texts, as_arrays, length, **opt
     with quietly():
         source = [[0, *encode(text), 2, 1] for text in texts] if as_arrays else pd.Series(texts)
         dl = loaders(source, tokens=Tokens(length=length), bs=1000, fallback=False, **options).valid
-        batch, tables = dl.one_batch(), dl.plan(dl.items, None).tables
-    labels, renderer, zero = scored(batch[-1]), dl.settings.renderer(), np.zeros(1, np.int64)
+        batch, (pages, keys) = dl.one_batch(), pages_of(dl)
+    labels, renderer, zero = scored(batch[-1]), renderer_of(dl), np.zeros(1, np.int64)
     whole = [
         [0] * as_arrays + tokenizer("bpe").encode(text, add_special_tokens=False, split_special_tokens=True)
         for text in texts
@@ -123,8 +128,8 @@ def test_the_labels_are_exactly_the_tokens_drawn(texts, as_arrays, length, **opt
             return
     else:
         assert sum(labels, []) == sum(whole, [])
-    for row, (ids, document, offset) in enumerate(zip(labels, *tables.pages[:2], strict=True)):
-        masked = mask_tokens(tables.keys[[document]], zero + max(offset, as_arrays), len(ids), float(masking.text))[0]
+    for row, (ids, document, offset) in enumerate(zip(labels, *pages[:2], strict=True)):
+        masked = mask_tokens(keys[[document]], zero + max(offset, as_arrays), len(ids), float(masking.text))[0]
         lines = laid_out(renderer, drawing_of(ids, masked, masking, options["layout"]))
         n_first = 1 + len([*takewhile(lambda token: spelling_of(token)[0] & 0xC0 == 0x80, ids[1:])])
         first = laid_out(renderer, drawing_of(ids[:n_first], masked, masking, options["layout"]))
@@ -206,11 +211,17 @@ def test_overflow():
     assert np.array_equal(images(batch)[0], images(loaders([LONG]).valid.one_batch())[0])
 
 
-def test_a_preset_continues_text_and_cuts_the_rows_of_an_array():
-    rows = [
-        len(loaders(source, preset="ptp", width=512).valid.one_batch()[0])
-        for source in ([LONG], np.array([encode(LONG)]))
-    ]
+@pytest.mark.parametrize("preset", ["ptp", "screenshot-llama", "pixel"])
+def test_a_preset_continues_text_and_the_rows_of_an_array(preset):
+    for source in [LONG * 9], np.array([encode(LONG * 9)]):
+        pages, _ = pages_of(loaders(source, preset=preset, width=512).valid)
+        n_units = len(LONG * 9) if preset == "pixel" and isinstance(source, list) else len(encode(LONG * 9))
+        assert len(pages.counts) > 1 and pages.counts.sum() == n_units
+
+
+def test_overflow_none_continues_text_and_cuts_the_rows_of_an_array():
+    sources = [LONG], np.array([encode(LONG)])
+    rows = [len(loaders(source, tokens=Tokens(overflow=None)).valid.one_batch()[0]) for source in sources]
     assert rows[0] > 1 == rows[1]
 
 
@@ -256,16 +267,17 @@ def test_trimming_removes_only_blanks():
 def test_a_causal_row_goes_on_from_the_last_token_drawn(drawn):
     dls = loaders([LONG, "the"], mode="causal", tokens=Tokens(length=12 + 7, drawn=drawn), bs=1000)
     patches, ids, attention, labels = batch = dls.valid.one_batch()
-    pages, expected = dls.valid.plan(dls.valid.items, None).tables.pages, encode(LONG)
+    pages, expected = pages_of(dls.valid)[0], encode(LONG)
     assert (
         pages.counts[:-1].sum() == len(expected)
         and pages.n_drawn.max() <= (drawn or 99)
-        and not attention[-1, 12:].any()
+        and not attention[-1, 13:].any()
     )
     for row, (start, count) in enumerate(zip(pages.offsets[:-1], pages.n_drawn, strict=False)):
         text = tokenizer("bpe").decode(expected[start : start + count]).removeprefix(" ")
         assert np.array_equal(images(batch)[row], render_text(text, width=128, height=16).image)
-        assert scored(labels)[row] == encode("\n") + expected[start + count : start + count + 7]
+        end = [END] * int(start + count + 7 >= len(expected))
+        assert scored(labels)[row] == encode("\n") + expected[start + count : start + count + 7] + end
     assert torch.equal(labels[:, :-1][labels[:, :-1] >= 0], ids[:, 1:][labels[:, :-1] >= 0])
 
 
@@ -273,12 +285,31 @@ def test_a_causal_row_goes_on_from_the_last_token_drawn(drawn):
 def test_context_counts_places_of_the_untrimmed_sequence(trim):
     tokens = Tokens(drawn=1, context=12 + 2)
     labels = loaders(["the cat sat on"], mode="causal", tokens=tokens, patches=Patches(trim=trim)).one_batch()[-1]
-    assert scored(labels) == [encode("the cat sat on")[3:]]
+    assert scored(labels) == [[*encode("the cat sat on")[3:], END]]
 
 
 def test_text_only_rows_have_every_token_once():
     ids, attention, labels = loaders([LONG, "the"], mode="text", tokens=Tokens(length=9)).valid.one_batch()
-    assert sum(scored(labels), []) == encode(LONG) + encode("the") and ids.shape[1] == 9 and not ids[:, 0].any()
+    assert sum(scored(labels), []) == [*encode(LONG), END, *encode("the"), END]
+    assert ids.shape[1] == 9 and not ids[:, 0].any()
+
+
+@pytest.mark.parametrize("kind", ["bpe", "wordpiece"])
+@pytest.mark.parametrize("mode", ["causal", "text"])
+@pytest.mark.parametrize("room", [1, 2, 3, 50])
+def test_each_document_teaches_one_end_token_after_its_last(mode, room, kind):
+    length, end = room + (12 if mode == "causal" else 1), tokenizer(kind).sep_token_id
+    dl = loaders(documents(9), mode=mode, tokens=Tokens(length=length), tokenizer=tokenizer(kind), bs=999).valid
+    labels, owners = dl.one_batch()[-1], pages_of(dl)[0].documents
+    is_last = np.append(owners[1:] != owners[:-1], True)
+    assert [row[-1:] == [end] for row in scored(labels)] == is_last.tolist()
+    assert (labels == end).sum() == 9 and labels.shape[1] <= length
+
+
+def test_a_row_that_stops_short_of_the_end_teaches_none():
+    options = {"mode": "text", "tokens": Tokens(length=9, overflow="drop")}
+    assert scored(loaders([LONG, "the"], **options).valid.one_batch()[-1]) == [encode(LONG)[:8], [*encode("the"), END]]
+    assert scored(loaders(["the"], mode="text", tokens=Tokens(end=False)).one_batch()[-1]) == [encode("the")]
 
 
 @pytest.mark.parametrize(
@@ -334,11 +365,7 @@ def test_a_token_without_room_is_reported_and_the_rest_goes_on():
 
 
 def fits_and_predicts(dls, n_out):
-    class Mean(torch.nn.Linear):
-        def forward(self, patches, attention):
-            return super().forward((patches / 255).mean((1, 2)).flatten(1))
-
-    learn = Learner(dls, Mean(256, n_out))
+    learn = Learner(dls, MeanPatch(256, n_out))
     with learn.no_bar(), learn.no_logging():
         learn.fit(1)
         learn.show_results(max_n=2)
@@ -352,7 +379,7 @@ def test_as_the_input_of_a_category_block_from_a_folder(tmp_path, get_items):
     for number, text in enumerate(documents(10)):
         (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         (tmp_path / "ab"[number % 2] / f"{number}.txt").write_text(text)
-    blocks = RenderedTextBlock(width=128, masking=Masking(text=1)), CategoryBlock
+    blocks = RenderedTextBlock(width=128, masking=Masking(text=1), tokens=Tokens(overflow="drop")), CategoryBlock
     dls = DataBlock(blocks, get_items=get_items, get_y=parent_label).dataloaders(tmp_path, bs=4, device="cpu")
     drawn = {render_text(text, width=128, height=16).image.tobytes() for text in documents(10)}
     assert {image.tobytes() for image in images(dls.one_batch())} <= drawn
@@ -361,7 +388,7 @@ def test_as_the_input_of_a_category_block_from_a_folder(tmp_path, get_items):
 
 def test_as_the_input_of_a_regression_block_from_a_table():
     table = pd.DataFrame({"text": [*documents(9), ""], "score": range(10)})
-    blocks = RenderedTextBlock(width=512, patches=Patches(trim=True)), RegressionBlock
+    blocks = RenderedTextBlock(patches=Patches(trim=True)), RegressionBlock
     fits_and_predicts(
         DataBlock(blocks, get_x=ColReader("text"), get_y=ColReader("score")).dataloaders(table, bs=4, device="cpu"), 1
     )
@@ -380,7 +407,7 @@ def test_the_pixel_preset():
     assert hidden.sum(1).tolist() == [-(-(len(patches_with_ink(row)) - 1) // 4) for row in patches]
     assert scored(labels) == [row.nonzero()[:, 0].tolist() for row in hidden] and attention[2].sum() > 520
     assert original_layout(batch).keys() == {"flattened_patches", "attention_mask", "patch_mask"}
-    assert dls.valid.plan(dls.valid.items, None).tables.pages.counts[2:].sum() == len(LONG * 8)
+    assert pages_of(dls.valid)[0].counts[2:].sum() == len(LONG * 8)
 
 
 @pytest.mark.parametrize("height", [16, 48])
@@ -392,7 +419,7 @@ def test_each_word_is_mapped_to_the_patches_with_its_ink(text, spacing, height):
         width=384 if height == 16 else 128, height=height, layout=layout, patches=Patches(words=8)
     )
     tags = DataBlock((block, TransformBlock), get_y=lambda _: torch.zeros(8), splitter=lambda _: ([0], [0]))
-    dls = tags.dataloaders([text], bs=1, device="cpu")
+    dls = tags.dataloaders([text], bs=1, group_similar=False, device="cpu")
     patches, _, spans, _ = dls.valid.one_batch()
     owned = [set(range(*span)) for span in spans[0, : len(words)].tolist()]
     assert dls.n_inp == 3 and (spans[0, len(words) :] == -1).all() and all(owned)
@@ -408,7 +435,9 @@ def test_each_word_is_mapped_to_the_patches_with_its_ink(text, spacing, height):
 
 def test_words_without_room_are_not_mapped():
     block = RenderedTextBlock(width=48, layout=Layout(spacing="words"), patches=Patches(words=3))
-    dls = DataBlock((block, RegressionBlock), get_y=len, splitter=lambda _: ([0], [0])).dataloaders(["a be sea"], bs=1)
+    dblock = DataBlock((block, RegressionBlock), get_y=len, splitter=lambda _: ([0], [0]))
+    with pytest.warns(DataWarning, match="1 of 1 documents are cut"):
+        dls = dblock.dataloaders(["a be sea"], bs=1, group_similar=False)
     assert dls.valid.one_batch()[2].tolist() == [[[0, 1], [1, 2], [-1, -1]]]
 
 
@@ -417,7 +446,7 @@ def test_threads_give_the_same_batches_and_keep_their_words():
     options = {"masking": Masking(text=0.2), "augment": Augment(sizes=[10]), "bs": 4}
     one, three = (loaders(texts, num_threads=n, **options).train for n in (1, 3))
     assert same_batches(one, three) and same_batches(one, three)
-    assert 0 < len(three.press.fitter.renderer._shapers.spare) <= 3
+    assert 0 < len(renderer_of(three)._shapers.spare) <= 3
 
 
 def test_a_long_document_is_tokenised_in_pieces_without_a_seam(monkeypatch):
@@ -442,7 +471,7 @@ def test_other_documents_get_fonts_of_their_own_and_change_none_of_training():
     tamil, thai, dls = installed("Noto Sans Tamil"), installed("Noto Sans Thai"), loaders(["மனித"], errors="raise")
     test = dls.test_dl(["ไทย"])
     assert np.array_equal(images(test.one_batch())[0], render_text("ไทย", width=128, height=16, font=thai).image)
-    assert dls.train.fallbacks == (tamil,) and thai not in dls.train.press.fitter.renderer.fonts
+    assert dls.train.fallbacks == (tamil,) and thai not in renderer_of(dls.train).fonts
     assert loaders(np.array([encode("ไทย")])).fallbacks == (thai,)
 
 

@@ -21,9 +21,10 @@ from fastbunch import DataError, DataWarning
 from fastbunch.rendered import render_text
 from fastbunch.rendered.renderer.directions import set_levels
 from fastbunch.rendered.renderer.drawing import Renderer
-from fastbunch.rendered.renderer.fonts import font_chain, load_font
+from fastbunch.rendered.renderer.fonts import _installed, font_chain, installed_faces, load_font
 from fastbunch.rendered.renderer.lines import reorder
 from helpers import quietly
+from rendered.fonts import variable_font
 from rendered.making import by_pillow, cropped, images, installed, loaders
 from text.making import documents
 
@@ -134,6 +135,45 @@ def test_a_fallback_draws_what_naming_it_would_and_is_announced(capsys):
     found, named = (render_text("மனிதப்", width=96, height=16, errors="raise", font=each) for each in (None, font))
     assert found == named
     assert loaders(["மனிதப்"]).fallbacks == (font,) and "'Noto Sans Tamil Regular'" in capsys.readouterr().err
+
+
+def test_a_variable_font_is_regular_unless_a_style_is_named(tmp_path, monkeypatch, request):
+    path = variable_font(tmp_path / "bars.ttf")
+    assert line("l", 40, font=path).shape == (20, 16)
+    monkeypatch.setattr("fastbunch.rendered.renderer.fonts.findSystemFonts", lambda: [str(path)])
+    for known in installed_faces, _installed:
+        known.cache_clear()
+        request.addfinalizer(known.cache_clear)
+    widths = [line("l", 40, font=name).shape[1] for name in ("Bars", "Bars Regular", "Bars Thin", "Bars Bold")]
+    assert widths == [16, 16, 4, 28]
+    assert line("l", 40, font=pickle.loads(pickle.dumps(load_font("Bars Bold")))).shape[1] == 28
+
+
+REGIONAL = {"SC": "门关复骨直", "TC": "說話的骨直", "JP": "直接の関係と骨", "KR": "인권 骨直"}
+
+
+def strip(text, region=None):
+    font = region and installed(f"Noto Sans CJK {region}")
+    return np.asarray(render_text(text, width=128, height=16, font=["DejaVu Sans", font] if font else None).image)
+
+
+@pytest.mark.parametrize("region", REGIONAL)
+def test_han_characters_get_the_forms_of_the_texts_region(region):
+    text, other = REGIONAL[region], "JP" if region in ("SC", "TC") else "SC"
+    assert np.array_equal(strip(text), strip(text, region)) and not np.array_equal(strip(text), strip(text, other))
+
+
+def test_each_document_of_a_mixed_corpus_gets_its_own_forms():
+    texts = [*REGIONAL.values(), "これは骨です", "骨"]  # The last suits several regions, and goes with the commonest
+    expected = [strip(text, region) for text, region in zip(texts, [*REGIONAL, "JP", "JP"], strict=True)]
+    dls = loaders(texts, mode="pixels")
+    assert np.array_equal(images(dls.valid.one_batch()), expected)
+    assert len(pickle.dumps(dls.fallbacks)) < 1.1 * len(dls.fallbacks[0].data)
+
+
+def test_a_test_set_of_another_region_gets_its_forms_and_changes_no_others():
+    test = loaders([REGIONAL["SC"]], mode="pixels").test_dl([REGIONAL["JP"], "骨"])
+    assert np.array_equal(images(test.one_batch()), [strip(REGIONAL["JP"], "JP"), strip("骨", "SC")])
 
 
 def test_an_urdu_word_is_not_torn_between_two_fonts():
