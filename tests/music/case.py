@@ -1,3 +1,5 @@
+import warnings
+
 import torch
 
 from contract.case import Case
@@ -10,8 +12,10 @@ class MusicCase(Case):
     name = "music"
     read, list_type, block_type, bunch_type = staticmethod(read_music), MusicItemList, MusicBlock, MusicDataBunch
     block_options = {"bptt": 32}
-    takes_labels = True
     train_flags = ["--bptt", "64", "--width", "32", "--depth", "1"]
+
+    def __init__(self):
+        warnings.filterwarnings("ignore", "bptt=32 cuts")  # As it does beside another block
 
     def write(self, folder, n_items):
         for seed in range(n_items):

@@ -7,10 +7,10 @@ import pytest
 import torch
 from fastai.learner import load_learner
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel
 
 from fastbunch.cli import main
-from fastbunch.music import MusicDataBunch, MusicItem, MusicTransformer, ScoreItem, TokenizeScore, music_learner
+from fastbunch.music import MusicDataBunch, MusicItem, MusicTransformer, ScoreItem, TokenizeScore, demo_scores, music_learner
 from fastbunch.music.composing.grammar import Grammar, Place
 from fastbunch.music.composing.predictors import ModelPredictor
 from music.making import item
@@ -54,7 +54,7 @@ def loaders(**options):
     return MusicDataBunch.from_source(BAND, **{"tokenizer": "remi", "bs": 8, "bptt": 32, "device": "cpu", **options})
 
 
-@pytest.mark.parametrize("name", ["remi", "tsd", *OTHERS])
+@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", *OTHERS])
 def test_noise_gives_valid_midi_for_the_chosen_instruments(name, tmp_path):
     learn = noisy(name)
     piece = learn.generate(n_tokens=250, top_k=None, top_p=1, instruments=[5, "drums"], seed=0)
@@ -79,7 +79,7 @@ def test_miditok_finds_no_error_in_a_sample_and_the_grammar_none_in_real_ids(kin
         place.read(token)
 
 
-@pytest.mark.parametrize("name", ["remi", "tsd", *OTHERS])
+@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", *OTHERS])
 def test_the_prompt_comes_back_unharmed(name, tmp_path):
     piece = noisy(name).generate(WALTZ, n_tokens=200, top_k=None, top_p=1, instruments=[73, 32], seed=0)
     piece = ScoreItem.from_file(piece.to_midi(tmp_path / "a.mid"))
@@ -88,6 +88,15 @@ def test_the_prompt_comes_back_unharmed(name, tmp_path):
     assert len(piece) > len(WALTZ) and all(note in notes for note in WALTZ.notes.tolist())
     if name not in ("mmm", "Unigram"):  # MMM adds whole tracks
         assert sum(note[0] < 1000 for note in notes) == len(WALTZ)
+
+
+def test_a_continuation_follows_an_upbeat_at_once(tmp_path):
+    (tmp_path / "a.abc").write_text("X:1\nM:4/4\nL:1/8\nK:C\nG|c8|c8|\n")
+    learn, prompt = noisy("remi"), ScoreItem.from_file(tmp_path / "a.abc")
+    learn.model.bias.data[[learn.dls.vocab.stoi[name] for name in ("Bar_None", "Position_0")]] = 20
+    learn.model.bias.data[learn.dls.vocab.stoi["Program_5"]] = 30
+    piece = learn.generate(prompt, n_tokens=7, seed=0)
+    assert (piece.time / piece.ticks_per_quarter).tolist() == [0, 0.5, 4.5, 8.5]
 
 
 def test_the_312_ids_keep_the_tempo_the_metre_and_the_last_chord(tmp_path):
@@ -100,7 +109,7 @@ def test_the_312_ids_keep_the_tempo_the_metre_and_the_last_chord(tmp_path):
 
 def test_a_repeated_harmony_widens_top_p():
     """Staying has 0.8 of the probability, even when the temperature has risen."""
-    piece = generate(Fixed(xxsep=20, d4=0, n60=2.4, n62=0), item("n60 d4"), n_tokens=80)
+    piece = generate(Fixed(xxsep=20, d4=0, n60=2.4, n62=0), item("n60 d4"), n_tokens=80, top_p=0.6)
     assert "n62" in piece.to_text()
 
 
@@ -133,6 +142,46 @@ def test_a_model_of_transformers_is_fine_tuned_exported_and_composes(tmp_path):
     for model, message in [(gpt2(vocab_size=100), "resize_token_embeddings"), (gpt2(n_positions=8), "bptt")]:
         with pytest.raises(ValueError, match=message):
             music_learner(learn.dls, model)
+
+
+class LooksBothWays(nn.Embedding):
+    def forward(self, ids, positions):
+        return super().forward(ids) + super().forward(ids).mean(1, keepdim=True)
+
+
+def hide_all(batch, vocab):
+    ids, positions, _ = batch
+    return torch.full_like(ids, vocab.stoi["MASK_None"]), positions, ids
+
+
+def test_a_model_that_sees_its_targets_is_refused(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    for is_decoder in (False, True):
+        BertForMaskedLM(BertConfig(vocab_size=518, is_decoder=is_decoder, **sizes)).save_pretrained(tmp_path / f"{is_decoder}")
+    for dls, model in [(loaders(), tmp_path / "False"), (loaders(dl_tfms=list), LooksBothWays(518, 518))]:
+        with pytest.raises(ValueError, match="not causal"):
+            music_learner(dls, model)
+    music_learner(loaders(), tmp_path / "True")
+    music_learner(loaders(dl_tfms=hide_all), tmp_path / "False")
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    learn = music_learner(loaders(), gpt2())
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(6, 0.02)
+    learn.model.save_pretrained(folder := tmp_path_factory.mktemp("gpt2"))
+    return folder
+
+
+@pytest.mark.parametrize("method", ["fine_tune", "fit_one_cycle"])
+def test_default_rates_improve_a_pretrained_model(pretrained, method):
+    learn = music_learner(MusicDataBunch.from_source(demo_scores(24)[8:], tokenizer="remi", bs=8, bptt=32), pretrained)
+    before = learn.validate()[0]
+    getattr(learn, method)(1)
+    assert learn.validate()[0] < before
+    learn.freeze()
+    assert {weight.ndim for weight in learn.model.parameters() if weight.requires_grad} == {1}
 
 
 def test_a_model_of_transformers_keeps_its_keys_and_values():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastbunch.core.data.splits import groups_of
+from fastbunch.core.data.groups import groups_of
 from fastbunch.music import MusicDataBunch, MusicItem, MusicVocab, batch_position_tfm, read_music
 from helpers import quietly, reasons
 

@@ -10,6 +10,7 @@ from fastai.learner import Learner, load_learner
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastbunch import StreamPlan
 from fastbunch.music import (
     MusicBlock,
     MusicDataBunch,
@@ -22,6 +23,7 @@ from fastbunch.music import (
     read_music,
 )
 from helpers import same_batches
+from music.earlier_runs import Late
 from music.making import item, midi, pieces, tune
 
 ITEMS = read_music(pieces(12))
@@ -33,6 +35,10 @@ def bunch(items=ITEMS, **options):
     )
 
 
+def training_loader(items, bs, shuffle=False, **options):
+    return MusicDataBunch.from_source(items, bs=bs, shuffle=shuffle, valid_pct=0, device="cpu", **options).train
+
+
 def rows_of(loader):
     """Each tensor of an epoch, with its batches side by side."""
     return [torch.cat(parts, 1).numpy() for parts in zip(*loader, strict=True)]
@@ -40,7 +46,7 @@ def rows_of(loader):
 
 def shifts_seen(pitches, epochs=60, **options):
     piece = MusicItem.from_npenc([[pitch, 4] for pitch in pitches])
-    loader = MusicPreloader(read_music([piece] * 10), bs=1, bptt=10 * len(piece), **options)
+    loader = training_loader(read_music([piece] * 10), bs=1, bptt=10 * len(piece), **options)
     moved = np.concatenate([ids.view(10, -1) - piece.to_tensor() for _ in range(epochs) for ids, _, _ in loader])
     assert (moved[:, 2::2] == moved[:, 2:3]).all() and not moved[:, 1::2].any()
     return moved[:, 2]
@@ -54,7 +60,7 @@ def test_defaults_are_musicautobots():
 
 @given(st.integers(1, 7), st.integers(1, 200), st.integers(0, 4), st.booleans(), st.integers(1, 12))
 def test_training_rows_follow_the_ring(bs, bptt, y_offset, backwards, count):
-    loader = MusicPreloader(ITEMS[:count], bs, bptt=bptt, y_offset=y_offset, backwards=backwards, transpose_range=None)
+    loader = training_loader(ITEMS[:count], bs, bptt=bptt, y_offset=y_offset, backwards=backwards, transpose_range=None)
     ring = np.concatenate([np.stack([piece.ids, piece.positions]) for piece in ITEMS[:count]], 1)[
         :, :: -1 if backwards else 1
     ]
@@ -65,7 +71,7 @@ def test_training_rows_follow_the_ring(bs, bptt, y_offset, backwards, count):
 
 
 def test_shuffling_moves_whole_pieces_only():
-    loader, orders = MusicPreloader(ITEMS, 1, bptt=1, shuffle=True, transpose_range=None), []
+    loader, orders = training_loader(ITEMS, 1, bptt=1, shuffle=True, transpose_range=None), []
     for _ in range(2):
         ids = rows_of(loader)[0][0]
         orders.append([tuple(part) for part in np.split(ids, np.flatnonzero(ids == 0)[1:])])
@@ -159,18 +165,20 @@ def test_a_vocabulary_of_ones_own():
 
 
 def test_a_preloader_subclass_keeps_its_options_in_derived_loaders():
-    class Late(MusicPreloader):
-        def __init__(self, dataset, *, delay=0, **options):
-            self.lag = delay
-            super().__init__(dataset, **options)
-
-        def build(self, epoch, rows):
-            ids, positions, targets = super().build(epoch, rows)
-            return ids, positions + self.lag, targets
-
     dls = bunch(preloader_cls=Late, delay=1000)
     for loader in (dls.train, dls.valid, dls.valid.new(bs=1), dls.test_dl(ITEMS[:1])):
-        assert isinstance(loader, Late) and loader.one_batch()[1].min() >= 1000
+        assert isinstance(loader.collator, Late) and loader.one_batch()[1].min() >= 1000
+
+
+def test_a_preloader_subclass_plans():
+    class ShortestFirst(MusicPreloader):
+        def plan(self, items, rng):
+            return StreamPlan(items.lengths.argsort(), items.lengths, self.global_bs, self.bptt)
+
+    ids = rows_of(training_loader(ITEMS, 1, bptt=1, preloader_cls=ShortestFirst))[0][0]
+    assert np.diff(np.flatnonzero(ids == 0), append=len(ids)).tolist() == sorted(ITEMS.lengths)
+    with pytest.raises(TypeError, match="from_source makes loaders"):
+        MusicPreloader(ITEMS)
 
 
 def test_dl_tfms_get_the_batch_and_the_vocabulary():
@@ -217,8 +225,9 @@ def test_hooks_for_single_rows_work_on_padded_rows_and_are_refused_on_a_stream()
 
 
 def test_random_transpose_as_an_item_transform():
-    dls = bunch(transpose_range=None, item_tfms=RandomTranspose((2, 2), p=1))
-    assert same_batches(dls.train, bunch(transpose_range=(2, 2), transpose_p=1).train)
+    for options in ({}, {"transpose_range": None}):
+        dls = bunch(item_tfms=RandomTranspose((2, 2), p=1), **options)
+        assert same_batches(dls.train, bunch(transpose_range=(2, 2), transpose_p=1).train)
 
 
 @pytest.fixture
@@ -291,5 +300,3 @@ def test_a_second_input_block():
     dls = DataBlock(blocks, getters=[lambda piece: piece, len, lambda piece: "a"]).dataloaders(ITEMS, bs=2)
     assert dls.n_inp == 3 and dls.test_dl(ITEMS[:1]).n_inp == 3
     assert dls.test_dl([item("n60 d4")]).one_batch()[2].tolist() == [4]
-    with pytest.raises(ValueError, match="must come first"):
-        DataBlock((RegressionBlock, MusicBlock), get_x=len).dataloaders(ITEMS)

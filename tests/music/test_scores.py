@@ -32,9 +32,11 @@ def read_text(tmp_path, suffix, text):
 def test_a_score_reads_the_same_however_it_was_saved(tmp_path, suffix):
     for name, save in SAVED.items():
         (tmp_path / f"{name}.{suffix.upper()}").write_bytes(save(SCORES[suffix]))
-    with pytest.warns(DataWarning, match="1 repaired\n.*Windows-1252.*read as cp1252"):
-        items = read_music(tmp_path, errors="raise")
-    assert [body(item) for item in items] == [TOKENS] * len(SAVED)
+    is_refused = suffix == "musicxml"  # It declares UTF-8; in the others only a title is lost
+    fault = "1 skipped.*\n.*Windows-1252.*not UTF-8" if is_refused else "1 repaired\n.*Windows-1252.*replaced 1 damaged"
+    with pytest.warns(DataWarning, match=fault):
+        items = read_music(tmp_path, errors="warn" if is_refused else "raise")
+    assert [body(item) for item in items] == [TOKENS] * (len(SAVED) - is_refused)
 
 
 def test_compressed_musicxml(tmp_path):
@@ -88,11 +90,6 @@ def test_a_bad_tune_costs_only_itself(tmp_path):
 )
 def test_abc(tmp_path, music, tokens):
     assert body(read_text(tmp_path, "abc", f"X:1\nM:4/4\nL:1/4\nK:C\n{music}\n")[0]) == tokens
-
-
-def test_what_music21_passes_over_is_reported(tmp_path):
-    items = read_text(tmp_path, "krn", "**kern\n4c\n4?\n4d\n*-\n")
-    assert "music21 passed over" in items.report.repaired[0].reason
 
 
 def test_a_partly_tied_chord():

@@ -30,6 +30,7 @@ OWN_BINS = {
 
 def bunch(items=BAND, **options):
     options = {"tokenizer": "remi", "bs": 2, "bptt": 64, "splitter": EndSplitter(0.25), "device": "cpu", **options}
+    options["group_similar"] = False  # Some tests validate on a copy
     return MusicDataBunch.from_source(items, **options)
 
 
@@ -63,10 +64,15 @@ def test_the_compiled_path_gives_miditoks_ids_and_notes(kind, bins):
     ours = TokenizeScore(theirs if bins else kind.lower())
     assert type(ours.vocab) is CompiledTokenizer and ours.vocab.stoi == theirs.vocab
     for score in map(awkward, range(120)):
-        ids, expected = ours(score), theirs.encode(score.to_symusic())
+        ids, expected = ours(score), theirs.encode(ours.vocab.aligned(score).to_symusic())
         assert ours.vocab.textify(ids).split() == expected.tokens and ids.dtype == torch.int64
         back, their_back = ours.decode(ids), ScoreItem.from_symusic(theirs.decode(expected))
         assert back.notes.tolist() == their_back.notes.tolist() and back.tracks.tolist() == their_back.tracks.tolist()
+
+
+def is_set_apart(score):
+    """One track of these files sets the program of another, which MidiTok's reader misses."""
+    return score.source.endswith(("d_e4m1.mid", "d_e4m4.mid", "d_e4m8.mid", "d_e4m9.mid"))
 
 
 @pytest.mark.filterwarnings("ignore::fastbunch.DataWarning")
@@ -80,7 +86,8 @@ def test_real_files_give_miditoks_ids(reference_data, tmp_path, name, step):
     assert len(scores) == len(files)
     for kind in ("REMI", "TSD"):
         theirs, ours = made(kind), TokenizeScore(kind)
-        assert all(ours(score).tolist() == theirs.encode(score.source).ids for score in scores)
+        assert all(ours(score).tolist() == theirs.encode(score.source).ids for score in scores if not is_set_apart(score))
+        assert all(ours(score).tolist() == theirs.encode(score.to_symusic()).ids for score in filter(is_set_apart, scores))
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -93,12 +100,19 @@ def test_any_other_tokenizer_gives_its_own_ids_also_from_its_file(name, tmp_path
     assert [note[:3] for note in played(ours.decode(ours(piece)))] == [note[:3] for note in played(piece)]
 
 
+@pytest.mark.parametrize("name", ["remi", "remi-full", "rests"])
+def test_an_upbeat_leaves_the_bars_on_their_lines(name, tmp_path):
+    (tmp_path / "a.abc").write_text("X:1\nM:4/4\nL:1/8\nK:C\nG|c8|c8|\n")
+    tokenize = TokenizeScore(other(name) if name in OTHERS else name)
+    assert tokenize.vocab.textify(tokenize(tmp_path / "a.abc")).count("Position_0 Program_0 Pitch_72") == 2
+
+
 def test_remi_and_tsd_need_no_miditok_and_a_file_says_that_it_does(monkeypatch, tmp_path):
     made("REMI").save(tmp_path / "tokenizer.json")
     compiled = pickle.dumps(score_tokenizer(made("REMI")))
     monkeypatch.setitem(sys.modules, "miditok", None)
     assert pickle.loads(compiled) == bunch().vocab and bunch(tokenizer="tsd").one_batch()[0].shape == (2, 64)
-    with pytest.raises(ValueError, match=r"pip install \"fastbunch\[miditok\]"):
+    with pytest.raises(ValueError, match="pip install miditok"):
         MusicBlock(tokenizer=tmp_path / "tokenizer.json")
 
 
@@ -117,8 +131,9 @@ def test_what_is_no_tokenizer_of_one_stream_is_refused(tmp_path):
     for options in ({"tempo_shifts": (2, 1)}, {"velocity_shifts": 3}, {"start_at_bar": True, "backwards": True}):
         with pytest.raises(ValueError, match="whole numbers|backwards"):
             MusicBlock(tokenizer="remi", **options)
-    with pytest.raises(ValueError, match="Scores need a tokenizer"):
-        MusicDataBunch.from_source(BAND)
+    for options in ({"tempo_shifts": (1, 2)}, {"start_at_bar": True}):
+        with pytest.raises(ValueError, match="needs a tokenizer"):
+            MusicDataBunch.from_source(BAND[0].select("lead"), tokenizer="musicautobot", valid_pct=0, **options)
 
 
 def test_what_has_no_token_is_announced():
@@ -187,7 +202,7 @@ def test_rows_start_at_bars_and_leave_nothing_out(name):
     options = {"tokenizer": other(name) if name in OTHERS else name, "transpose_range": None}
     dls = bunch(pieces, start_at_bar=True, bptt=200, **options)
     ids, positions, _ = (torch.cat(parts) for parts in zip(*dls.train, strict=True))
-    assert ids.shape[1] == 200 and len(ids) % 2 == 0 and dls.train.fresh_rows().all()
+    assert ids.shape[1] == 200 and len(ids) % 2 == 0 and dls.train.latest_rows().fresh.all()
     if name == "BPE":
         assert all(dls.vocab.textify(row[:2]).split()[0] in ("BOS_None", "Bar_None") for row in ids)
     else:

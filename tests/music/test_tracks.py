@@ -10,6 +10,7 @@ import pytest
 import symusic
 
 from fastbunch import DataError, DataWarning, mix
+from fastbunch.core.data.groups import similar_sets
 from fastbunch.core.io.sources import Source
 from fastbunch.music import MusicItem, MusicItemList, read_music
 from fastbunch.music.lists import ScoreItemList, pack_scores
@@ -55,7 +56,11 @@ def test_sound_files_are_read_as_symusic_reads_them(reference_data):
     assert len(items) == 112 and items.lengths.sum() == 446_669
     for item in items[::4]:
         theirs = ScoreItem.from_symusic(symusic.Score.from_midi(Source(item.source).read()))
-        for name in ("notes", "tracks", "tempos", "metres", "bends", "controls"):
+        names = ["notes", "tracks", "tempos", "metres", "bends", "controls"]
+        if item.source.endswith("d_fdmrdm.mid"):  # symusic drops the controls of a track without notes
+            assert set(map(tuple, theirs.controls.tolist())) < set(map(tuple, item.controls.tolist()))
+            names.remove("controls")
+        for name in names:
             assert np.array_equal(getattr(item, name), getattr(theirs, name)), (item.source, name)
 
 
@@ -182,3 +187,41 @@ def test_re_exported_pieces_are_found(read):
     pairs = read([midi(*each) for each in originals] + [exported(each) for each in originals[:40]]).similar_pairs()
     is_planted = pairs[:, 1] - pairs[:, 0] == 60
     assert is_planted.sum() >= 38 and is_planted.all()
+
+
+def performance(seed, take):
+    """A tune over chords, in its own tempo and key, with rubato, spread chords and a slip or two."""
+    notes = np.array(tune(seed, 150))
+    roots = np.random.default_rng(seed).integers(28, 38, len(notes))
+    chords = [[at, root + step, 4] for (at, _, _), root in zip(notes[::2], roots, strict=False) for step in (0, 4, 7)]
+    onsets, pitches, lengths = np.r_[notes + [0, 15, 0], chords].T
+    rng = np.random.default_rng([seed, take])
+    clock = (rng.uniform(60, 240) * np.exp(rng.normal(0, 0.15, onsets.max() + 1))).cumsum()
+    times = clock[onsets] + rng.normal(0, 0.1, len(onsets)) * clock[-1] / len(clock)
+    pitches = pitches + rng.integers(-3, 4) + (rng.random(len(pitches)) < 0.02)
+    played = zip(times.clip(0).astype(int).tolist(), pitches.tolist(), (lengths * 40).tolist(), strict=True)
+    return midi(list(played), ticks_per_beat=480)
+
+
+@READERS
+@pytest.mark.parametrize(("n_pieces", "n_takes"), [(4, 22), (30, 2)])
+def test_performances_of_one_piece_are_one_set(read, n_pieces, n_takes):
+    with quietly():
+        items = read([performance(seed, take) for seed in range(n_pieces) for take in range(n_takes)])
+    sets = similar_sets(items).reshape(n_pieces, n_takes)
+    assert (sets == sets[:, :1]).all() and len(set(sets[:, 0])) == n_pieces
+    assert "signature" in items._store.columns
+
+
+def test_real_tunes_are_not_chained_and_real_performances_are_found_again(reference_data, locate):
+    with quietly():
+        tunes, pieces = read_music(locate("nottingham")), list(read_scores(reference_data / "music" / "maestro"))
+    assert np.unique(similar_sets(tunes), return_counts=True)[1].max() <= 6
+    rng, again = np.random.default_rng(0), []
+    for piece in pieces:
+        notes, spread = piece.notes.copy(), piece.ticks_per_quarter / 100  # 5 ms, at the files' 120 bpm
+        knots = np.arange(0, piece.time.max() + 2000, 1000)
+        warped = np.interp(piece.time, knots, (1300 * np.exp(rng.normal(0, 0.1, len(knots)))).cumsum())
+        notes[:, 0] = warped + rng.normal(0, spread, len(notes))
+        again.append(replace(piece, notes=notes).transpose(1))
+    assert pack_scores(pieces + again).similar_pairs().tolist() == [[number, number + 10] for number in range(10)]

@@ -4,20 +4,24 @@
 
 # %% auto #0
 __all__ = ['MusicBlock', 'MusicDataBunch', 'MusicItem', 'MusicItemList', 'MusicPreloader', 'MusicTransformer', 'MusicVocab',
-           'RandomTranspose', 'ScoreItem', 'ScoreItemList', 'ToMusicItem', 'TokenizeScore', 'batch_position_tfm',
-           'demo_items', 'demo_scores', 'music_learner', 'read_music', 'read_scores']
+           'RandomTempo', 'RandomTranspose', 'RandomVelocity', 'ScoreItem', 'ScoreItemList', 'ToMusicItem', 'TokenLoss',
+           'TokenizeScore', 'batch_position_tfm', 'demo_items', 'demo_scores', 'music_learner', 'read_music',
+           'read_scores']
 
 # %% ../../../nbs/api/music/00_package.ipynb #59579547
+from ..core.io.versions import link_old_modules
+from ..core.train.metrics import TokenLoss
+from .adapters import batch_position_tfm
 from .block import MusicBlock, MusicDataBunch
+from .collator import MusicPreloader
 from .composing.band import demo_scores
 from .item import MusicItem
 from .learner import music_learner
 from .lists import MusicItemList, ScoreItemList
-from .loader import MusicPreloader
 from .model import MusicTransformer
 from .readers import demo_items, read_music, read_scores
 from .score_item import ScoreItem
-from .transforms import RandomTranspose, TokenizeScore, ToMusicItem, batch_position_tfm
+from .transforms import RandomTempo, RandomTranspose, RandomVelocity, TokenizeScore, ToMusicItem
 from .vocab import MusicVocab
 
 # %% ../../../nbs/api/music/00_package.ipynb #584d38cd
@@ -29,10 +33,13 @@ _all_ = [
     "MusicPreloader",
     "MusicTransformer",
     "MusicVocab",
+    "RandomTempo",
     "RandomTranspose",
+    "RandomVelocity",
     "ScoreItem",
     "ScoreItemList",
     "ToMusicItem",
+    "TokenLoss",
     "TokenizeScore",
     "batch_position_tfm",
     "demo_items",
@@ -41,3 +48,6 @@ _all_ = [
     "read_music",
     "read_scores",
 ]
+
+# %% ../../../nbs/api/music/00_package.ipynb #8ef85cf1
+link_old_modules("fastbunch.music")

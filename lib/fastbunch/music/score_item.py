@@ -6,7 +6,8 @@
 __all__ = ['ScoreItem']
 
 # %% ../../../nbs/api/music/06_score_item.ipynb #1ca5f969
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,12 +35,13 @@ from .formats.writing import from_symusic, to_symusic, write_midi
 if TYPE_CHECKING:
     from IPython.display import Audio
 
-# %% ../../../nbs/api/music/06_score_item.ipynb #c2425414
+# %% ../../../nbs/api/music/06_score_item.ipynb #3e818ee8
 @dataclass(eq=False, repr=False)
-class _StoredScore(Score, Item):
-    "The ways into and out of a `ScoreItem`."
+class ScoreItem(Score, Item):
+    "A piece with every track, velocity, tempo, metre and pedal. Its length is its number of notes."
 
     source: str = ""  # Where it came from
+    meta: Mapping[str, Any] = field(default_factory=dict)  # Its row in a table of metadata
 
     @classmethod
     def _of(cls, score: Score, source: str = "") -> Self:
@@ -92,10 +94,6 @@ class _StoredScore(Score, Item):
 
     def __repr__(self) -> str:
         return f"ScoreItem({len(self):,} notes; tracks {describe_tracks(self)})"
-
-# %% ../../../nbs/api/music/06_score_item.ipynb #3e818ee8
-class ScoreItem(_StoredScore):
-    "A piece with every track, velocity, tempo, metre and pedal. Its length is its number of notes."
 
     def select(
         self,

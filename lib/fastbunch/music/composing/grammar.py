@@ -44,9 +44,11 @@ from ..tokenizing.tokenizer import MidiTokTokenizer, ScoreTokenizer
 _FOLLOWERS = {
     "Bar": "TimeSig",
     "TimeSig": "Tempo Program Position Bar TimeShift",
-    "Position": "Tempo Program",
+    "Position": "Tempo PedalOff Pedal Program",
     "TimeShift": "TimeSig Tempo Program TimeShift",
-    "Tempo": "Program Position Bar TimeShift",
+    "Tempo": "PedalOff Pedal Program Position Bar TimeShift",
+    "PedalOff": "Pedal Program Position Bar",
+    "Pedal": "Program Position Bar",
     "Program": "Pitch PitchDrum",
     "Pitch": "Velocity",
     "PitchDrum": "Velocity",
@@ -70,10 +72,8 @@ def _followers(tokenizer: ScoreTokenizer) -> dict[str, np.ndarray]:
     if TRACK in lexicon.kinds:  # MMM's table lets the ends of a track stand anywhere
         masks[""] = masks["Track_End"] = lexicon.kinds == TRACK
         for name, mask in masks.items():
-            mask[lexicon.kinds == PROGRAM], mask[lexicon.ids["Track_End"]] = (
-                False,
-                name in ("Duration", "NoteOff", "DrumOff"),
-            )
+            mask[lexicon.kinds == PROGRAM] = False
+            mask[lexicon.ids["Track_End"]] = name in ("Duration", "NoteOff", "DrumOff")
         masks["Track_Start"], masks["Program"] = lexicon.kinds == PROGRAM, lexicon.types == lexicon.types[opening[2]]
     return masks
 

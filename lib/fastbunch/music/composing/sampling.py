@@ -27,7 +27,7 @@ class Sampler:
     pitch_temperature: float = 1.0
     duration_temperature: float = 1.0
     top_k: int | None = 30
-    top_p: float = 0.6
+    top_p: float = 0.9
 
     def __post_init__(self) -> None:
         if not (self.pitch_temperature >= 0 and self.duration_temperature >= 0):

@@ -22,6 +22,9 @@ from ..tokenizing.streams import positions_and_bars
 from ..tokenizing.tokenizer import ScoreTokenizer
 
 # %% ../../../../nbs/api/music/composing/03_scores.ipynb #8e7d165e
+_LAST_TYPES = "Duration", "NoteOff", "DrumOff", "PedalOff", "Track_End"  # Those that may end a piece
+
+
 class _Composer:
     def __init__(self, tokenizer: ScoreTokenizer, grammar: Grammar, sampler: Sampler, rng: np.random.Generator) -> None:
         self.tokenizer, self.grammar, self.sampler, self.rng = tokenizer, grammar, sampler, rng
@@ -45,7 +48,7 @@ class _Composer:
         "An id whose tokens `mask` lets begin, and what `_after` gives for it. None ends the piece."
         tokenizer, sampler, lexicon = self.tokenizer, self.sampler, self.tokenizer.lexicon
         allowed, kinds = np.r_[mask, not self.was_empty][self.firsts], set(lexicon.kinds[mask].tolist())
-        if may_end and tokenizer.eos_idx is not None and place.last in ("Duration", "NoteOff", "DrumOff", "Track_End"):
+        if may_end and tokenizer.eos_idx is not None and place.last in _LAST_TYPES:
             allowed[tokenizer.eos_idx] = True
         temperature = sampler.duration_temperature if kinds <= {DURATION, SHIFT} else sampler.pitch_temperature
         widening = MOST_WIDENED if PROGRAM in kinds else self.rut.widening
@@ -82,7 +85,7 @@ def _players(score: ScoreItem) -> list[int]:
     return [DRUMS if is_drum else program for program, is_drum in score.tracks.tolist()]
 
 
-def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem) -> ScoreItem:
+def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem, silence: float) -> ScoreItem:
     "`prompt`, with what `whole` has beyond `head`. Those two are decoded from all the ids and from the prompt's."
     ticks = math.lcm(prompt.ticks_per_quarter, whole.ticks_per_quarter)
     ticks = ticks if ticks < 2**15 else prompt.ticks_per_quarter  # The most that a MIDI file can say
@@ -96,6 +99,7 @@ def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem) -> ScoreItem:
             rows = getattr(whole, name)
             rows = rows[rows[:, -1] == track][np.count_nonzero(getattr(head, name)[:, -1] == track) :]
             rows[:, -1] = target
+            rows[:, 0] = np.maximum(rows[:, 0] - round(silence * ticks), 0)
             tables[name].append(rows)
             players += [player] * (len(rows) > 0 and target == len(players))
     added = np.array([[max(player, 0), player == DRUMS] for player in players[len(prompt.tracks) :]], np.int32)
@@ -130,4 +134,7 @@ def compose_score(
         ids.append(number)
         positions.append(int(place.clock[NOW] * STEPS_PER_BEAT + SLACK))
     whole = tokenizer.decode(ids)
-    return whole if prompt is None else _joined(prompt, tokenizer.decode(head), whole)
+    if prompt is None:
+        return whole
+    silence = tokenizer.aligned(prompt).time.max(initial=0) - prompt.time.max(initial=0)  # Put before an upbeat
+    return _joined(prompt, tokenizer.decode(head), whole, silence / prompt.ticks_per_quarter)

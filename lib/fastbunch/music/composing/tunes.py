@@ -11,9 +11,9 @@ import numpy as np
 from ...core.io.report import naming
 from .sampling import Predictor, Rut, Sampler
 from ..item import MusicItem
+from ..lists import as_music_item
 from ..notes import HIGHEST_PITCH, LOWEST_PITCH, MAX_NOTE_LENGTH, STEPS_PER_BAR
 from ..tokens import is_music, positions_of
-from ..transforms import ToMusicItem
 from ..vocab import MAX_DURATION, MusicVocab
 
 # %% ../../../../nbs/api/music/composing/01_tunes.ipynb #34eb3b7b
@@ -34,7 +34,7 @@ def allowed_next(ids: list[int], vocab: MusicVocab, may_end: bool) -> np.ndarray
 # %% ../../../../nbs/api/music/composing/01_tunes.ipynb #34fea0e0
 def as_prompt(source: object, vocab: MusicVocab) -> MusicItem:
     "`source` as tokens that can be continued: with a prefix, and without `xxeos` or padding."
-    item = MusicItem([], vocab=vocab) if source is None else ToMusicItem(vocab)(source).remove_eos()
+    item = MusicItem([], vocab=vocab) if source is None else as_music_item(source, vocab).remove_eos()
     ids = item.ids[: max(2, np.flatnonzero(item.ids != vocab.pad_idx).max(initial=0) + 1)]
     if not len(ids) or is_music(ids[:1], vocab)[0]:
         ids = np.r_[vocab.bos_idx, vocab.pad_idx, ids]

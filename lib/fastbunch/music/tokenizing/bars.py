@@ -33,10 +33,8 @@ class BarPlan(Plan):
             chosen.append(bar)
             bar = following[bar]
         starts = bars[chosen] if rng is None else rng.permutation(bars[chosen])
-        self.order, self.starts = (
-            order,
-            np.resize(starts, (-(-len(starts) // bs), bs)),
-        )  # The first rows fill the last step
+        self.order = order
+        self.starts = np.resize(starts, (-(-len(starts) // bs), bs))  # The first rows fill the last step
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -16,7 +16,6 @@ from fastbunch.music.tokenizing.lexicon import (
     DRUM,
     DRUMS,
     DURATION,
-    METRE,
     PITCH,
     PROGRAM,
     TEMPO,
@@ -48,7 +47,13 @@ class Tables:
         self.usual_tempo = int(self.tempos[np.abs(values[self.tempos] - 120).argmin()])
         self.tempos = self.tempos[::-1]
         self.microseconds = 60e6 / values[self.tempos]
-        self.metres = {(int(values[i]), round(4 / lexicon.beats[i])): i for i in lexicon.of_kind(METRE).tolist()}
+        self.metres = lexicon.metres
+        self.pedals = None  # The ids of a press and of a release, for each program and then the drums
+        if "Pedal_0" in lexicon.ids:
+            programs = [*range(128), DRUMS]
+            self.pedals = np.array(
+                [[lexicon.ids[f"Pedal_{each}"], lexicon.ids[f"PedalOff_{each}"]] for each in programs]
+            )
 
 # %% ../../../../nbs/api/music/tokenizing/01_grid.ipynb #380a633c
 def bar_metres(score: Score, tables: Tables) -> tuple[np.ndarray, int]:
@@ -153,10 +158,19 @@ class Grid(NamedTuple):
     "A score whose every value has a token. Times are ticks."
 
     metres: np.ndarray  # (metres, 4), from `bar_metres`
-    tempos: np.ndarray  # (tempos, 2): the tick and the id
+    marks: np.ndarray  # (marks, 2): the tick and the id of each tempo, and of each move of a pedal
     notes: np.ndarray  # (notes, 4): the ids of the program, pitch, velocity and duration
     onsets: np.ndarray  # (notes,)
     order: np.ndarray  # (notes,): the notes as they are written
+
+
+def _pedal_marks(score: Score, ids: np.ndarray, scale: float, stretches: np.ndarray) -> np.ndarray:
+    "The releases and then the presses, so that a pedal which is changed at one time comes up first."
+    times, durations, tracks = score.pedals.T.astype(np.int64, order="C")
+    presses, releases = _on_grid(times, scale, stretches), _on_grid(times + durations, scale, stretches)
+    own = ids[np.where(score.tracks[tracks, 1], DRUMS, score.tracks[tracks, 0])]
+    is_held = releases > presses
+    return np.r_[np.c_[releases, own[:, 1]][is_held], np.c_[presses, own[:, 0]][is_held]]
 
 
 def on_grid(score: Score, tables: Tables) -> Grid:
@@ -169,7 +183,11 @@ def on_grid(score: Score, tables: Tables) -> Grid:
         times = _on_grid(score.tempos[:, 0].astype(np.int64), scale, stretches)
         ids = tables.tempos[nearest(tables.microseconds, score.tempos[:, 1])]
         tempos.update(zip(times.tolist(), ids.tolist(), strict=True))
+    marks = np.array(sorted(tempos.items()))
+    if tables.pedals is not None and len(score.pedals):
+        marks = np.r_[marks, _pedal_marks(score, tables.pedals, scale, stretches)]
+        marks = marks[marks[:, 0].argsort(kind="stable")]
     lookups = tables.programs, tables.pitches, tables.velocities, tables.durations, tables.lengths
     parts = (np.array(part, np.int32, order="C") for part in (score.notes, score.tracks))
     notes, places, ties = _round_notes(*parts, scale, stretches, *lookups)
-    return Grid(metres, np.array(sorted(tempos.items())), notes, places >> 8, np.lexsort((ties, places)))
+    return Grid(metres, marks, notes, places >> 8, np.lexsort((ties, places)))

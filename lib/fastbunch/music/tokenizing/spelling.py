@@ -28,7 +28,7 @@ from fastbunch.music.tokenizing.lexicon import (
 @kernel
 def _spell(
     metres: np.ndarray,  # This and the next four are the fields of a `Grid`
-    tempos: np.ndarray,
+    marks: np.ndarray,
     notes: np.ndarray,
     onsets: np.ndarray,
     order: np.ndarray,
@@ -40,9 +40,9 @@ def _spell(
     "Returns how many ids were written."
     n = m = t = k = now = 0
     metre, bar, step, bar_start, placed, never = metres[0, 1], metres[0, 2], metres[0, 3], -metres[0, 2], -1, 2**62
-    while m < len(metres) or t < len(tempos) or k < len(order):
-        metre_due, tempo_due = metres[m, 0] if m < len(metres) else never, tempos[t, 0] if t < len(tempos) else never
-        time = min(metre_due, tempo_due, onsets[order[k]] if k < len(order) else never)
+    while m < len(metres) or t < len(marks) or k < len(order):
+        metre_due, mark_due = metres[m, 0] if m < len(metres) else never, marks[t, 0] if t < len(marks) else never
+        time = min(metre_due, mark_due, onsets[order[k]] if k < len(order) else never)
         if bar_id < 0:
             wait, now = (time - now) // step, time
             while wait >= lengths[0]:
@@ -60,8 +60,8 @@ def _spell(
         if time == metre_due:
             metre, bar, step, m = metres[m, 1], metres[m, 2], metres[m, 3], m + 1
             ids[n], n = metre, n + 1
-        elif time == tempo_due:
-            ids[n], n, t = tempos[t, 1], n + 1, t + 1
+        elif time == mark_due:
+            ids[n], n, t = marks[t, 1], n + 1, t + 1
         else:
             for i in range(4):
                 ids[n + i] = notes[order[k], i]
@@ -71,8 +71,8 @@ def _spell(
 
 def spell(grid: Grid, bar_id: int, time_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     "The ids of `grid` in REMI, or in TSD if `bar_id` is -1."
-    end = max(grid.metres[-1, 0], grid.tempos[-1, 0], grid.onsets[grid.order[-1]] if len(grid.order) else 0)
-    n_events = len(grid.metres) + len(grid.tempos) + len(grid.order)
+    end = max(grid.metres[-1, 0], grid.marks[-1, 0], grid.onsets[grid.order[-1]] if len(grid.order) else 0)
+    n_events = len(grid.metres) + len(grid.marks) + len(grid.order)
     for_time = 2 * end // grid.metres[:, 2].min() + 2 if bar_id >= 0 else end // lengths[0]
     if for_time > 2**28:
         raise DataError("a tempo or a metre stands millions of bars from the start")
@@ -84,6 +84,20 @@ def _changes(rows: np.ndarray) -> np.ndarray:
     "The marks among `rows` of `[tick, …]` that change something."
     rows = rows[rows[:, 0].argsort(kind="stable")]
     return rows[np.diff(rows[:, 1:], axis=0, prepend=-1).any(1)].astype(np.int32)
+
+
+def _pedals(ids: np.ndarray, ticks: np.ndarray, lexicon: Lexicon, programs: list[int]) -> np.ndarray:
+    "Each press that is released, on the track of its program."
+    rows = []
+    for track, program in enumerate(programs if "Pedal_0" in lexicon.ids else ()):
+        press, release, held = lexicon.ids[f"Pedal_{program}"], lexicon.ids[f"PedalOff_{program}"], []
+        for at in np.flatnonzero((ids == press) | (ids == release)):
+            if ids[at] == press:
+                held.append(ticks[at])
+            elif held and ticks[at] > held[0]:
+                start = held.pop(0)
+                rows.append([start, ticks[at] - start, track])
+    return np.array(rows, np.int32).reshape(-1, 3)
 
 
 def read_back(ids: np.ndarray, lexicon: Lexicon) -> ScoreItem:
@@ -106,4 +120,5 @@ def read_back(ids: np.ndarray, lexicon: Lexicon) -> ScoreItem:
         ticks_per_quarter,
         tempos=_changes(np.column_stack([ticks[paces], 60e6 // values[paces]])),
         metres=_changes(np.column_stack([ticks[marks], values[marks], 4 / beats[marks]])),
+        pedals=_pedals(ids, ticks, lexicon, programs.tolist()),
     )
