@@ -11,6 +11,7 @@ from typing import Any
 
 import symusic
 import torch
+from fastai.data.core import TfmdDL
 from fastai.text.data import LMDataLoader
 from miditok import REMI, TSD, TokenizerConfig
 
@@ -33,6 +34,7 @@ def prepare(data: Path, scratch: Path) -> Path:
 def speed(folder: Path, device: str, rounds: int) -> list[bool]:
     tunes, band = folder / "nottingham", folder / "freedoom"
     met = _reading(tunes, rounds) + _tokenising(band, rounds) + _batches(tunes, band, device, rounds)
+    met += _users_transform(tunes, band, device, rounds)
     return met + _same_ids(band) + _same_ids(tunes) + _round_trip(band)
 
 
@@ -92,14 +94,30 @@ def _batches(tunes: Path, band: Path, device: str, rounds: int) -> list[bool]:
     return met + compare("The same from Freedoom's scores", "tokens", contenders, {"the 312 ids": 0.5}, rounds)
 
 
+def _users_transform(tunes: Path, band: Path, device: str, rounds: int) -> list[bool]:
+    met = []
+    for folder, tokenizer in ((tunes, "musicautobot"), (band, "remi")):
+        loaders = partial(MusicDataBunch.from_source, folder, tokenizer=tokenizer, valid_pct=0, device=device)
+        ours, plain = loaders(bs=BS, bptt=BPTT, item_tfms=lambda item: item).train, loaders(bs=BS, bptt=BPTT).train
+        rows = [row for batch in plain for row in zip(*(part.cpu() for part in batch), strict=True)]
+        stock, peer = TfmdDL(rows, bs=BS, shuffle=True, num_workers=0, device=device), "TfmdDL, with ready-made rows"
+        contenders = {
+            "with an item transform that does nothing": partial(count_elements, ours),
+            peer: partial(count_elements, stock),
+            "without it": partial(count_elements, plain),
+        }
+        met += compare(f"An epoch of {folder.name}", "tokens", contenders, {peer: 1}, rounds)
+    return met
+
+
 def _same_ids(folder: Path) -> list[bool]:
     scores, n_files, met = read_scores(folder), len(list(folder.glob("*.mid"))), []
     for kind in (REMI, TSD):
         ours, theirs = TokenizeScore(kind.__name__), kind(TokenizerConfig(**FULL))
-        n_same = sum(ours(score).tolist() == theirs.encode(score.source).ids for score in scores)
+        n_same = sum(ours(score).tolist() == theirs.encode(score.to_symusic()).ids for score in scores)
         met.append(n_same == n_files)
         print(
-            f"{kind.__name__}: MidiTok's ids for {n_same:,} of {n_files:,} files of {folder.name}: {verdict(met[-1])}"
+            f"{kind.__name__}: MidiTok's ids for {n_same:,} of {n_files:,} scores of {folder.name}: {verdict(met[-1])}"
         )
     return met
 
@@ -118,7 +136,7 @@ def _round_trip(folder: Path) -> list[bool]:
     """From a file to our ids to a MIDI file, against the notes that MidiTok keeps, as it rounds them."""
     ours, theirs, n_kept, n_back = TokenizeScore("remi"), REMI(TokenizerConfig(**FULL)), 0, 0
     for score in read_scores(folder):
-        kept = _notes(theirs.preprocess_score(symusic.Score(score.source)))
+        kept = _notes(theirs.preprocess_score(score.to_symusic()))
         back = _notes(symusic.Score(ours.decode(ours(score)).to_midi(folder.parent / "back.mid")))
         n_kept, n_back = n_kept + kept.total(), n_back + (kept & back).total()
     met = n_back >= 0.99 * n_kept
@@ -169,6 +187,25 @@ def _band(folder: Path, device: str) -> list[bool]:
     return [met]
 
 
+def _pretrained(folder: Path, device: str) -> list[bool]:
+    """DistilGPT-2 at the default rates: first as it comes, and then after it has learnt from other tunes."""
+    tunes, met = read_music(folder / "nottingham"), []
+    loaders = partial(MusicDataBunch.from_source, bs=8, bptt=128, device=device)
+    model: Any = "distilbert/distilgpt2"
+    for start, name in ((0, "DistilGPT-2"), (40, "the same after other tunes")):
+        for method in ("fine_tune", "fit_one_cycle"):
+            torch.manual_seed(0)
+            learn = music_learner(loaders(tunes[start : start + 40]), model)
+            with learn.no_bar(), learn.no_logging():
+                before = learn.validate()[0]
+                getattr(learn, method)(1)
+                after = learn.validate()[0]
+            met.append(after < before)
+            print(f"{name}, {method}: loss from {before:.3f} to {after:.3f}: {verdict(met[-1])}", flush=True)
+        learn.model.save_pretrained(model := folder / "tuned")
+    return met
+
+
 def learning(folder: Path, device: str) -> list[bool]:
     print("\nValidation loss after a minute of training, on all cores")
     met = []
@@ -186,4 +223,4 @@ def learning(folder: Path, device: str) -> list[bool]:
                 f"{name}, seed {seed}: {loss:.3f} after {epochs:.1f} epochs; trigram {trigram:.3f}: {verdict(met[-1])}",
                 flush=True,
             )
-    return met + _band(folder / "freedoom", device)
+    return met + _band(folder / "freedoom", device) + _pretrained(folder, device)

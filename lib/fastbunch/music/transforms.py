@@ -60,17 +60,21 @@ class ToScoreItem(ToItem):
 class ToPiece(ToItem):
     "Reads files as `MusicItem`s if all are plain, and otherwise as `ScoreItem`s."
 
+    vocab: MusicVocab | None = None  # What the ids in an array mean
     needs_scores = False  # Once set it stays so, since the loaders of earlier data sets share this object
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         super().setup(items, train_setup)
-        if items is not None and len(items) and not isinstance(items[0], MusicItem | ScoreItem):
-            self.needs_scores = self.needs_scores or read_if_plain(list(items)) is None
+        first = items[0] if items is not None and len(items) else None
+        if isinstance(first, MusicItem):
+            self.vocab = first.vocab
+        elif first is not None and not self.needs_scores:
+            self.needs_scores = isinstance(first, ScoreItem) or read_if_plain(list(items)) is None
 
     def encodes(self, source: object) -> object:
         if isinstance(source, MusicItem | ScoreItem):
             return source
-        return as_score_item(source) if self.needs_scores else as_music_item(source)
+        return as_score_item(source) if self.needs_scores else as_music_item(source, self.vocab)
 
 # %% ../../../nbs/api/music/12_transforms.ipynb #5e7346ed
 def as_encoding(tokenizer: object) -> Any:
