@@ -32,6 +32,10 @@ class Case:
         """Writes `n_items` distinct items of unequal sizes, a few files at least, into `folder`."""
         raise NotImplementedError
 
+    def write_files(self, folder, n_items):
+        """As `write`, but every file lies in `folder` itself and can be read alone."""
+        self.write(folder, n_items)
+
     def write_bad(self, folder):
         """Adds one unusable file to `folder`, and returns its path."""
         raise NotImplementedError

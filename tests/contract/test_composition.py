@@ -92,7 +92,7 @@ def test_labels_stay_with_their_rows(case, source, block, slow):
 def test_stock_getters_splitters_and_learner_classify(case, tmp_path, from_frame):
     for side, name, n_items in [("train", "x", 5), ("train", "y", 4), ("valid", "x", 2), ("valid", "y", 1)]:
         (tmp_path / side / name).mkdir(parents=True)
-        case.write(tmp_path / side / name, n_items)
+        case.write_files(tmp_path / side / name, n_items)
     source, declared = tmp_path, {"get_y": parent_label, "splitter": GrandparentSplitter()}
     if from_frame:
         paths = sorted(path for path in tmp_path.rglob("*") if path.is_file())

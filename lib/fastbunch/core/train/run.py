@@ -88,6 +88,7 @@ class _WatchCallback(Callback):
         self.watched.has_trained = True
 
     def after_epoch(self) -> None:
+        self.watched.has_trained = True  # If only by validating
         losses = [
             value
             for name, value in zip(self.recorder.metric_names, self.recorder.log, strict=False)
