@@ -8,9 +8,11 @@ from contextlib import redirect_stdout
 from itertools import combinations
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 import torch
+from fastai.data.core import TfmdDL
 from fastai.learner import Learner, load_learner
 from fastai.text.data import SortedDL
 from numba import njit
@@ -20,7 +22,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from benchmarks.harness import compare, one_core, verdict
 from fastbunch.core.data.loading.runtime import Batch, send
-from fastbunch.core.train.commands import Run
+from fastbunch.core.train.run import Run
 from fastbunch.strokes import (
     StrokeDataBunch,
     StrokeItem,
@@ -53,6 +55,7 @@ def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
 def speed(paths: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
     dls = StrokeDataBunch.from_source(paths[0] / "strokes.npy", bs=BS, valid_pct=0, drop_last=False, device=device)
     met = _batches(dls, device, rounds)
+    met += _item_transform(dls, device, rounds)
     _training_step(dls, rounds)
     return met
 
@@ -111,6 +114,17 @@ def _batches(dls: StrokeDataBunch, device: str, rounds: int) -> list[bool]:
             line += f"   targets 2% and 30%: {verdict(met[-1])}"
         print(line)
     return met
+
+
+def _item_transform(dls: StrokeDataBunch, device: str, rounds: int) -> list[bool]:
+    """An item transform that does nothing, here and in a stock loader whose five tensors for each line are ready."""
+    options: dict[str, Any] = {"bs": BS, "drop_last": False, "device": device}
+    ours = StrokeDataBunch.from_source(dls.train.items, valid_pct=0, item_tfms=lambda item: item, **options).train
+    ready = [tuple(part[0].cpu() for part in dls.one_batch())] * len(ours.items)
+    stock = TfmdDL(ready, shuffle=True, num_workers=0, after_item=lambda tensor: tensor, **options)
+    contenders = {"dls.train": lambda: _count(ours), "fastai TfmdDL, ready-made tensors": lambda: _count(stock)}
+    targets = {"fastai TfmdDL, ready-made tensors": 1.0}
+    return compare("With an item transform that does nothing", "lines", contenders, targets, rounds)
 
 
 def _training_step(dls: StrokeDataBunch, rounds: int) -> None:
