@@ -37,9 +37,10 @@ def test_an_export_predicts_as_it_did(name):
 @pytest.mark.filterwarnings("ignore:.*relatives")
 def test_a_run_gets_back_its_batch_size_its_split_and_its_validation_items(tmp_path):
     shutil.copy(FOLDER / "reader-run.pt", tmp_path / "checkpoint.pt")
+    vocab = torch.load(tmp_path / "checkpoint.pt")["facts"]["encoder.vocab"].strip("'")  # Another split has others
     torch.manual_seed(0)
     with quietly():
-        dls = StrokeDataBunch.from_source(FOLDER / "words.json", target="text", valid_pct=0.2, device="cpu")
+        dls = StrokeDataBunch.from_source(FOLDER / "words.json", target="text", valid_pct=0.2, vocab=vocab, device="cpu")
         learn, steps = recognition_learner(dls, StrokeCTC(dls.vocab, width=8, depth=1)), Steps()
         with learn.no_bar(), learn.no_logging():
             learn.fit(3, cbs=[CheckpointCallback(tmp_path, every_steps=2), steps])

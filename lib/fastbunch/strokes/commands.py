@@ -142,12 +142,14 @@ def train(
     tokens: Tokens = "characters",  # "latex" splits the texts into commands
     size: Literal["small", "paper"] = "small",  # of the model; the paper's has three layers of 400 cells
     max_len: int | None = None,  # cut longer lines at a pen lift
+    by_writer: bool = True,  # keep each writer on one side of the split
     start_from: str | None = None,  # a model.pkl that you trust, to train further; its vocabulary grows as needed
 ) -> list[Path]:
     "Train a model, and have it write or read."
     check_count("--max-len", 1 if max_len is None else max_len)
     old = _load(start_from) if start_from else None
     options: dict[str, Any] = {"target": target, "tokens": tokens, "max_len": max_len}
+    options["groups"] = None if by_writer else False
     if old:
         options |= {"target": old.dls.target, "tokens": old.dls.encoder.tokens, "vocab": old.dls.vocab}
         options |= {"std": old.dls.std, "grow_vocab": old.dls.target == "ink"}
