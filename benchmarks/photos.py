@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks.harness import one_core, verdict
 from fastbunch.detection import DetectionItemList, demo_items, read_detection
-from fastbunch.detection.pyramids import Pyramids
+from fastbunch.detection.augment.pyramids import Pyramids
 
 N_PHOTOS, SIZE, N_COPIES = 2000, 320, 90
 

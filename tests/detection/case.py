@@ -19,10 +19,15 @@ class DetectionCase(Case):
     read, list_type = staticmethod(read_detection), DetectionItemList
     block_type, bunch_type = DetectionBlock, DetectionDataBunch
     block_options = {"size": (32, 48)}
-    files_are_items = False
+    files_are_items = can_be_a_target = False
 
     def write(self, folder, n_items):
         write_voc(folder, [painted(seed) for seed in range(n_items)])
+
+    def write_files(self, folder, n_items):
+        rng = np.random.default_rng(list(f"{folder.parent.name}/{folder.name}".encode()))
+        for number in range(n_items):
+            write(folder / f"{number}.png", rng.integers(256, size=(24, 32, 3), dtype=np.uint8))
 
     def write_bad(self, folder):
         return write(folder / "page.xml", "<html>404</html>")

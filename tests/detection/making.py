@@ -34,7 +34,7 @@ def with_extras(item):
         [[left + share * (right - left), (top + bottom) / 2, 2] for share in (0.5, 0.25, 0.75)]
         for left, top, right, bottom in item.boxes.tolist()
     ]
-    return item.replace(masks=masks, keypoints=points)
+    return item.replace(masks=masks, keypoints=points, flip_idx=[0, 2, 1])
 
 
 def write(path, content):

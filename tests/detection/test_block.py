@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import Datasets
 from fastai.data.transforms import Normalize
 from hypothesis import assume, given, settings
@@ -13,7 +12,6 @@ from detection.making import COLORS, painted, with_extras, write_coco, write_voc
 from fastbunch import DataError, DataWarning, mix
 from fastbunch.detection import (
     AugmentDetection,
-    DetectionBlock,
     DetectionDataBunch,
     DetectionItem,
     EncodeDetection,
@@ -21,11 +19,11 @@ from fastbunch.detection import (
     original_layout,
     read_detection,
 )
-from fastbunch.detection.augment.callbacks import mix_batch, resize_batch
+from fastbunch.detection.augment.encoding import to_corners
 from fastbunch.detection.augment.pixels import paint
+from fastbunch.detection.augment.pyramids import pyramid
 from fastbunch.detection.augment.recipe import Recipe, _iou_crop, draw_scene
-from fastbunch.detection.augment.transforms import to_corners
-from fastbunch.detection.pyramids import pyramid
+from fastbunch.detection.callbacks.batches import mix_batch, resize_batch
 from helpers import same_batches
 
 CHANNELS = {name: color.index(255) for name, color in COLORS.items()}
@@ -227,15 +225,14 @@ def test_the_transforms_give_the_loaders_tensors_in_stock_datasets(scenes):
 
 def test_fastais_transforms_take_effect_or_are_refused(scenes):
     from fastai.vision.augment import Flip, Resize
+    from torchvision.transforms import v2
 
     plain, normal = bunch(scenes), bunch(scenes, batch_tfms=Normalize.from_stats([0.5] * 3, [0.25] * 3, cuda=False))
     assert same_batches([((plain.one_batch()[0] - 0.5) / 0.25, *plain.one_batch()[1:])], [normal.one_batch()])
     assert normal.decode_batch(normal.one_batch())[0][0] == plain.decode_batch(plain.one_batch())[0][0]
-    for options in ({"batch_tfms": Flip()}, {"item_tfms": Resize(32)}):
+    for options in ({"batch_tfms": Flip()}, {"item_tfms": Resize(32)}, {"item_tfms": [v2.RandomVerticalFlip(1)]}):
         with pytest.raises(TypeError, match="does not know these boxes"):
             bunch(scenes, **options).one_batch()
-    with pytest.raises(ValueError, match="only block"):
-        DataBlock(blocks=(DetectionBlock(), CategoryBlock), get_y=lambda item: "a").dataloaders(scenes)
 
 
 @pytest.mark.parametrize(
@@ -249,6 +246,8 @@ def test_fastais_transforms_take_effect_or_are_refused(scenes):
         {"fill": "red"},
         {"balance": 2},
         {"cache_gb": -1},
+        {"value_range": (5, 1)},
+        {"flip_idx": [1, 0]},
         {"vocab": "ab"},
         {"masks": True},
         {"keypoints": True},

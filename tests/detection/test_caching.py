@@ -13,12 +13,12 @@ from PIL import Image
 from detection.making import IDS, WRITERS, coco_of, painted, with_extras, write, write_coco
 from fastbunch import DataError, mix
 from fastbunch.cli import main
-from fastbunch.core.data.shards import using_executor
 from fastbunch.core.train import preparing
-from fastbunch.detection import DetectionDataBunch, DetectionItem, pyramids, read_detection
+from fastbunch.detection import DetectionDataBunch, DetectionItem, read_detection
+from fastbunch.detection.augment import pyramids
+from fastbunch.detection.augment.pyramids import Pyramids
 from fastbunch.detection.formats import parsing
 from fastbunch.detection.images import load_pixels
-from fastbunch.detection.pyramids import Pyramids
 from helpers import quietly
 
 ITEMS = [painted(seed, split="train") for seed in range(20)]
@@ -130,5 +130,5 @@ def test_checking_and_resizing_run_on_an_executor(tmp_path):
     with Pickling(1) as pool:
         items = read(write_coco(tmp_path, ITEMS[:4]), executor=pool)
         assert list(items) == ITEMS[:4] and pool.n_calls == 1 + 4
-        with using_executor(pool):
+        with items.deriving_on(pool):
             assert levels(items, 10**9) == levels(items, 0) and pool.n_calls == 1 + 4 + 4

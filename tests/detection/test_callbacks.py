@@ -14,6 +14,7 @@ from PIL import Image
 
 from detection.making import painted, with_extras
 from fastbunch.detection import (
+    AugmentDetection,
     CenterNet,
     DetectionDataBunch,
     DetectionMixUp,
@@ -24,7 +25,7 @@ from fastbunch.detection import (
     detection_learner,
     original_layout,
 )
-from fastbunch.detection.augment.callbacks import mix_batch, resize_batch, scale_list
+from fastbunch.detection.callbacks.batches import mix_batch, resize_batch, scale_list
 from fastbunch.detection.models.model import layout_for
 from helpers import same_batches
 
@@ -191,7 +192,7 @@ def test_the_schedule_goes_through_its_stages():
             assert torch.equal(batch[1][:, : is_real.shape[1]][is_real], expected[1][is_real])
     falling = [0.75 + 0.25 * math.cos(math.pi * i / 4) for i in range(4)]
     assert [lr for *_, lr in seen] == pytest.approx([1 / 1.2**2] + [1] * 5 + falling + [0.5] * 2)
-    assert dls.train.paused == ()
+    assert dls.train.find(AugmentDetection).paused == ()
 
 
 @pytest.mark.parametrize("parts", [{}, {"masks": True, "n_keypoints": 3}], ids=["boxes", "parts"])

@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from detection.making import COLORS, coco_of, painted, write, write_coco
 from fastbunch import DataError
-from fastbunch.detection import DetectionDataBunch, MultiScale, deim_schedule, detection_learner
+from fastbunch.detection import DetectionDataBunch, MultiScale, SaveMixedBatches, deim_schedule, detection_learner
 from fastbunch.detection.models.losses import CenterLoss, DetectionLoss
 from fastbunch.detection.models.pretrained import small_config
 from helpers import quietly
@@ -129,6 +129,13 @@ def test_a_saved_model_gets_a_head_for_the_new_classes(tmp_path):
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(1)
     assert learn.opt.hypers[0]["lr"] == pytest.approx(learn.opt.hypers[1]["lr"] / 20)
+    learn.add_cb(SaveMixedBatches(tmp_path / "pictures")).export(tmp_path / "model.pkl")
+    assert str(tmp_path).encode() not in (tmp_path / "model.pkl").read_bytes()
+    with learn.no_bar(), learn.no_logging():
+        learn.fine_tune(4)
+    assert max(learn.recorder.lrs) <= 5e-4 and learn.opt.hypers[0]["lr"] == pytest.approx(
+        learn.opt.hypers[1]["lr"] / 20
+    )
     for model, message in [
         (old, "has 4 classes"),
         (tmp_path / "none", "Cannot load"),

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from dataclasses import replace
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,7 +12,6 @@ import torch
 from fastai.data.transforms import Normalize
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
-from fastai.optimizer import Adam
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import nn
@@ -23,9 +22,9 @@ from fastbunch import CheckpointCallback, DataError, DataWarning
 from fastbunch.detection import CenterNet, DetectionItem, detection_learner, read_detection
 from fastbunch.detection.models.backbones import Backbone
 from fastbunch.detection.models.inference import mirrored
-from fastbunch.detection.models.losses import QualityLoss
 from fastbunch.detection.models.metrics import CocoAP
 from fastbunch.detection.models.model import PyramidNet
+from helpers import ROOT
 from runs import identical, outcome
 
 SCENES = [painted(seed, n_boxes=4) for seed in range(8)]
@@ -76,6 +75,8 @@ def test_backbones_load_from_folders_with_their_normalisation(tmp_path):
     assert (Backbone(tmp_path / "hf").std == 0.5).all()
     normal = bunch(SCENES, batch_tfms=Normalize.from_stats([0.5] * 3, [0.25] * 3, cuda=False))
     assert (detection_learner(normal, backbone=tmp_path / "hf").model.backbone.std == 1).all()
+    for folder in ("timm", "hf"):
+        assert str(tmp_path).encode() not in pickle.dumps(Backbone(tmp_path / folder))
     for options, message in [
         ({"backbone": "no_such_net"}, "Cannot load the backbone"),
         ({"backbone": tmp_path / "none"}, "no such file"),
@@ -107,16 +108,15 @@ def test_a_backbone_starts_frozen_is_fine_tuned_and_is_exported_whole(tmp_path):
     assert load_learner(tmp_path / "model.pkl").detect(SCENES[0], threshold=0) == learn.detect(SCENES[0], threshold=0)
 
 
-@pytest.mark.parametrize("first", [{}, {"loss_func": QualityLoss(), "opt_func": Adam}], ids=["now", "release 0.2"])
-def test_a_run_on_a_backbone_goes_on_as_it_began(tmp_path, first):
-    def fit(**options):
+def test_a_run_on_a_backbone_resumes(tmp_path):
+    def fit():
         torch.manual_seed(0)
-        learn = detection_learner(bunch(SCENES, size=32), backbone=tiny_resnet(), **options)
+        learn = detection_learner(bunch(SCENES, size=32), backbone=tiny_resnet())
         with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(2, cbs=CheckpointCallback(tmp_path, every_steps=len(learn.dls.train) + 1))
         return outcome(learn)
 
-    unbroken = fit(**first)
+    unbroken = fit()
     (tmp_path / "checkpoint.previous.pt").replace(tmp_path / "checkpoint.pt")
     assert identical(fit(), unbroken)
 
@@ -177,9 +177,9 @@ def test_tta_mirrors_boxes_masks_and_keypoints_back(trained):
     learn, _ = trained
     found, targets = learn.tta()
     assert found.shape == (10, 12, 6 + 9 + 784) and targets[3].tolist() == list(range(10))
-    assert torch.allclose(mirrored(mirrored(found, [0, 2, 1]), [0, 2, 1]), found, atol=1e-6)
+    assert torch.allclose(mirrored(mirrored(found, [0, 2, 1], 3), [0, 2, 1], 3), found, atol=1e-6)
     row = torch.cat([torch.tensor([0.25, 0.5, 0.2, 0.2, 1, 0, 0.1, 0.3, 1, 0.4, 0.6, 0.5]), torch.eye(28).flatten()])
-    other = mirrored(row[None, None], [1, 0])[0, 0]
+    other = mirrored(row[None, None], [1, 0], 2)[0, 0]
     assert other[:12].tolist() == pytest.approx([0.75, 0.5, 0.2, 0.2, 1, 0, 0.6, 0.6, 0.5, 0.9, 0.3, 1])
     assert other[12 + 27] == 1 and other[12] == 0
     finder = detection_learner(bunch(SCENES, size=128), ColorFinder(), loss_func=NoLoss())
@@ -217,24 +217,10 @@ def test_onnxruntime_finds_the_same_objects(trained, tmp_path):
     images, wanted = learn.dls.valid.one_batch()[0][:3], learn.get_preds(with_decoded=True)[2][:3].numpy()
     torch.export.export(learn.model.eval(), (images.as_subclass(torch.Tensor),))
     session = onnxruntime.InferenceSession(learn.export_onnx(tmp_path / "model.onnx"))
+    assert str(Path(torch.__file__).parent).encode() not in (written := (tmp_path / "model.onnx").read_bytes())
+    assert str(ROOT).encode() not in written
     (found,), is_sure = session.run(None, {"images": images.numpy()}), wanted[..., 4] > 0.05
     assert is_sure.any() and np.allclose(found[is_sure], wanted[is_sure], atol=1e-3)
-
-
-def test_a_run_from_before_the_gentle_recipe_and_the_heads_goes_on_as_it_began(tmp_path):
-    def fit(is_old, folder):
-        dls = bunch([with_extras(scene) for scene in SCENES], bs=2, size=32, masks=True)
-        if is_old:
-            dls.train.recipe = replace(dls.train.recipe, gentle=None)
-        torch.manual_seed(0)
-        learn = detection_learner(dls, CenterNet(3) if is_old else None)
-        with learn.no_bar(), learn.no_logging():
-            learn.fit_one_cycle(1, cbs=CheckpointCallback(folder, every_steps=2))
-        return learn.model.state_dict()
-
-    whole = fit(True, tmp_path)
-    (tmp_path / "checkpoint.previous.pt").replace(tmp_path / "checkpoint.pt")
-    assert all(value.equal(whole[name]) for name, value in fit(False, tmp_path).items())
 
 
 def test_more_than_a_hundred_objects_can_be_found():
@@ -246,11 +232,18 @@ def test_more_than_a_hundred_objects_can_be_found():
         def forward(self, images):
             return rows.expand(len(images), -1, -1)
 
-    dls = bunch([DetectionItem(np.full((64, 64, 3), i, np.uint8), boxes, ["a"] * 300) for i in range(2)])
-    scores = [
-        detection_learner(dls, Perfect(1, 1), loss_func=NoLoss(), max_detections=n).validate()[1] for n in (100, 300)
+    shelves = read_detection([DetectionItem(np.full((64, 64, 3), i, np.uint8), boxes, ["a"] * 300) for i in range(2)])
+    learners = [
+        detection_learner(bunch(shelves), Perfect(1, 1), loss_func=NoLoss(), max_detections=n) for n in (100, 300, None)
     ]
-    assert scores == pytest.approx([34 / 101, 1])
+    assert [learn.validate()[1] for learn in learners] == pytest.approx([34 / 101, 1, 1])
+    assert len(learners[2].detect(shelves[0]).names) == 300 and learners[2].class_ap()["AP"].tolist() == pytest.approx(
+        [1]
+    )
+
+    sparse = detection_learner(bunch([item.select([0]) for item in shelves]), Perfect(1, 1), loss_func=NoLoss())
+    assert sparse.loss_func.max_detections == 100
+    assert sparse.validate(dl=sparse.dls.test_dl(shelves))[1] == pytest.approx(1)
 
 
 def test_a_bad_file_costs_only_itself_and_namesakes_get_their_own_ids(tmp_path):

@@ -62,7 +62,8 @@ def test_files_as_windows_saves_them(tmp_path, kind, encoding):
         path.rename(path.with_suffix(".PNG"))
     expected = [item.replace(names=[name.replace("green", "grün") for name in item.names]) for item in ITEMS]
     if encoding == "cp1252":
-        assert "`encoding=`" in read_quietly(tmp_path, errors="raise").report.repaired[0].reason
+        with pytest.raises(DataError, match="`encoding=`"):
+            read(tmp_path, errors="raise")
     items = by_name(read(tmp_path, encoding=encoding if encoding == "cp1252" else None))
     assert items == expected and [item.split for item in items] == SPLITS
 
@@ -231,7 +232,7 @@ def test_image_modes(tmp_path, image, name, expected):
 
 def test_the_audit(tmp_path):
     write_voc(tmp_path, [painted(seed, size=(40, 40)) for seed in range(5)])
-    boxes = [[-5, 10, 20, 50], [7, 7, 7, 9], [30, 30, 20, 35], [50, 0, 60, 9], [1, 2, 3, 4]]
+    boxes = [[-5, 10, 20, 50], [7.5, 7, 7.5, 9], [30, 30, 20, 35], [50, 0, 60, 9], [1, 2, 3, 4]]
     write(
         tmp_path / "Annotations/scene000.xml",
         voc_of(painted(0, (40, 40)).replace(boxes=boxes, names="abcde", crowd=None)),
@@ -269,7 +270,7 @@ def test_a_copy_of_a_held_out_picture_is_not_trained_on(tmp_path, kind):
 )
 def test_which_splits_are_used(splits, options, sizes):
     items = [painted(seed, n_boxes=4, split=split) for seed, split in enumerate(splits.split())]
-    dls = DetectionDataBunch.from_source(items, bs=2, size=32, **options)
+    dls = DetectionDataBunch.from_source(items, bs=2, size=32, group_similar=False, **options)
     assert (len(dls.train_ds), len(dls.valid_ds)) == sizes
     with pytest.raises(ValueError, match="spare"):
         DetectionDataBunch.from_source(items, valid="spare")
@@ -314,5 +315,4 @@ def test_bccd(reference_data):
     items = read_quietly(reference_data / "detection" / "bccd")
     assert [len(items.split(name)) for name in ("train", "val", "test")] == [205, 87, 72]
     assert items.split("test").class_counts() == {"Platelets": 69, "RBC": 805, "WBC": 71}
-    assert sum(items.class_counts().values()) == 4888 - 2 and not items.report.skipped
-    assert list(reasons(items.report.repaired)) == ["BloodImage_00338.jpg", "BloodImage_00343.jpg"]
+    assert sum(items.class_counts().values()) == 4888 and not items.report

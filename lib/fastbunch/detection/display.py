@@ -26,11 +26,8 @@ _TAG_POINTS, _MOST_COVERED = 6, 0.06
 def _is_crowded(ax: Axes, size: tuple[int, int], tags: list[str]) -> bool:
     room = np.array(ax.get_window_extent().size) * 72 / ax.figure.dpi  # In points
     area = np.prod(size) * min(room / size) ** 2
-    return (
-        len(tags) > 6
-        and sum(0.62 * _TAG_POINTS**2 * 1.3 * len(tag) for tag in tags) > _MOST_COVERED * area
-        or len(tags) > 20
-    )
+    covered = 0.62 * 1.3 * _TAG_POINTS**2 * sum(map(len, tags))  # A letter's width and height, in ems
+    return len(tags) > 20 or (len(tags) > 6 and covered > _MOST_COVERED * area)
 
 
 def _class_colors(names: list[str], is_crowded: bool) -> dict[str, Any]:
@@ -82,10 +79,8 @@ def draw_item(item: Any, ctx: Axes | None, title: str | None, labels: bool, figs
             style = {"color": color, "linestyle": "--" if item.crowd[i] else "-", "linewidth": 0.8 if is_crowded else 1}
             ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, **style))
         if labels and not is_crowded:
-            tag, side = (
-                {"facecolor": color, "pad": 0.5, "linewidth": 0},
-                "bottom" if top > 0.05 * item.size[1] else "top",
-            )
+            tag = {"facecolor": color, "pad": 0.5, "linewidth": 0}
+            side = "bottom" if top > 0.05 * item.size[1] else "top"
             ax.text(
                 left, top, tags[i], color="white", size=_TAG_POINTS, va=side, bbox=tag, clip_on=True, parse_math=False
             )

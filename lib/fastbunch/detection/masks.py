@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import mask as coco_mask
 
+from ..core.io.limits import Limits
 from ..core.io.report import DataError
 from .images import Size, check_pixels, load_pixels
 
@@ -73,9 +74,9 @@ def draw_outline(outline: Outline, size: Size, scaled: Size | None = None) -> np
     return np.ascontiguousarray(coco_mask.decode(coco_mask.merge(encoded)))
 
 # %% ../../../nbs/api/detection/02_masks.ipynb #d6fce02c
-def placed_mask(patch: np.ndarray, left: int, top: int, size: Size) -> Outline:
+def placed_mask(patch: np.ndarray, left: int, top: int, size: Size, limits: Limits) -> Outline:
     "The outline of the 2-D `patch`, laid into a picture of `size`. What sticks out is lost."
-    check_pixels(size)
+    check_pixels(size, limits)
     whole = np.zeros(size[::-1], bool)
     patch, target = patch[max(-top, 0) :, max(-left, 0) :], whole[max(top, 0) :, max(left, 0) :]
     height, width = map(min, patch.shape, target.shape)

@@ -59,7 +59,8 @@ class Recipe:
     zoom_out: float = 0
     crop: float = 0
     flip: float = 0
-    gentle: bool | None = None  # False for DEIM's ranges, as is None, which stands for a choice that was not made
+    gentle: bool = False  # False for DEIM's ranges
+    drops_specks: bool = False  # Drop every box under a pixel, and not only the slivers that a cut leaves
 
     def __post_init__(self) -> None:
         for name in ("mosaic", "color", "zoom_out", "crop", "flip"):
@@ -254,14 +255,17 @@ def draw_scene(
     left, right = (right, left) if is_flipped else (left, right)
     x, y = (view[2] - view[0]) / (right - left), (view[3] - view[1]) / (bottom - top)
     matrices = scaling(x, y, view[0] - x * left, view[1] - y * top) @ np.array(placed)
+    least: Any = 1e-6  # Of a box's sides; validation keeps every box
     if recipe.gentle:  # Nothing is turned, so two corners are enough
         ends = every.reshape(-1, 2, 2) * matrices[:, None, [0, 1], [0, 1]][owners] + matrices[owners, None, :2, 2]
         ends.sort(1)
         moved = np.minimum(np.maximum(ends, view[:2]), view[2:]).reshape(-1, 4)
         shown, whole = moved[:, 2:] - moved[:, :2], ends[:, 1] - ends[:, 0]
         is_kept &= shown[:, 0] * shown[:, 1] >= _LEAST_VISIBLE * whole[:, 0] * whole[:, 1]
+        least = np.minimum(whole / 2, 1)
     else:
         moved = move_boxes(every, matrices[owners], view)
-    least = 1e-6 if recipe.is_plain else 1  # Validation keeps every box
+    if recipe.drops_specks and not recipe.is_plain:
+        least = 1
     kept = np.flatnonzero(is_kept & (moved[:, 2:] - moved[:, :2] >= least).all(1))
-    return Scene(matrices, view, _color(recipe, rng), is_flipped, moved[kept], kept, owners[kept], bool(recipe.gentle))
+    return Scene(matrices, view, _color(recipe, rng), is_flipped, moved[kept], kept, owners[kept], recipe.gentle)

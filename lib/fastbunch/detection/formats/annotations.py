@@ -47,6 +47,7 @@ class Entry:
     n_refused: int = 0  # Objects that were written, but could not be read
     is_sidecar: bool = False  # The file is about this image alone, so its name says nothing of a split
     picture: Any = None  # The image itself, if the file holds it
+    meta: dict[str, Any] = field(default_factory=dict)  # What else a table says of the image
     about: dict[str, Any] = field(default_factory=dict)  # `categories` and `mirror`, on a file's first entry
 
 # %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #01606cb1
@@ -160,12 +161,29 @@ def grouped(labels: Sequence[tuple[object, Label]]) -> list[Label]:
         objects.append(whole._replace(mask=polygons or None, keypoints=posed[0].keypoints if posed else None))
     return objects
 
+# %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #649c997f
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_NAMES_A_SIDE = re.compile(
+    r"(?i:(?<![a-z])(left|right|l|r)(?![a-z]))|Left|Right|(?<![A-Z])[LR]([A-Z]?(?![A-Za-z])|[A-Z][a-z])"
+)
+
+
+def _with_other_side(name: str) -> set[str]:
+    "Every name that differs from `name` in one word or letter that may be a side."
+    sides = [*re.finditer("left|right", name), *re.finditer("[lr]", name)]
+    return {name[: side.start()] + _OTHER_SIDE[side[0]] + name[side.end() :] for side in sides}
+
 
 def mirror_of(names: Sequence[object]) -> list[int]:
-    "Which keypoint each one becomes in a flipped image: a left eye turns into a right one."
-    places, other = {str(name).lower(): i for i, name in enumerate(names)}, {"left": "right", "right": "left"}
-    swapped = [re.sub("left|right", lambda side: other[side[0]], str(name).lower()) for name in names]
-    return [places.get(name, i) for i, name in enumerate(swapped)]
+    "Which keypoint each one becomes in a flipped image; empty if their `names` do not tell."
+    places, mirror = {str(name).lower(): place for place, name in enumerate(names)}, []
+    for place, name in enumerate(map(str, names)):
+        partners = [places[other] for other in _with_other_side(name.lower()) if other in places]
+        if len(partners) > 1 or (not partners and _NAMES_A_SIDE.search(name)):
+            return []
+        mirror.append(partners[0] if partners else place)
+    unchanged = list(range(len(names)))
+    return mirror if mirror != unchanged == sorted(mirror) else []
 
 # %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #73759074
 def _is_small(label: Label) -> bool:

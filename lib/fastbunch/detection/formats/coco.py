@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.io.limits import Limits
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
     Entry,
@@ -29,14 +30,15 @@ from fastbunch.detection.formats.annotations import (
     skipping,
 )
 from ..images import check_pixels
+from ..lists import agreed_mirror
 from ..masks import as_outline, draw_outline
 
 # %% ../../../../nbs/api/detection/formats/02_coco.ipynb #409fe965
-def _around(mask: Any, points: list[float] | None) -> list[float]:
+def _around(mask: Any, points: list[float] | None, limits: Limits) -> list[float]:
     if isinstance(outline := as_outline(mask), list):
         return bounds([value for polygon in outline for value in polygon])
     if outline:
-        check_pixels(size := outline["size"][::-1])
+        check_pixels(size := outline["size"][::-1], limits)
         xs, ys = (np.flatnonzero(draw_outline(outline, size).any(axis)).tolist() or [0, -1] for axis in (0, 1))
         return [xs[0], ys[0], xs[-1] + 1, ys[-1] + 1]
     if not points or not any(points[2::3]):
@@ -44,13 +46,13 @@ def _around(mask: Any, points: list[float] | None) -> list[float]:
     return bounds([value for at in range(0, len(points) - 2, 3) if points[at + 2] for value in points[at : at + 2]])
 
 
-def _label(annotation: dict[str, Any], name: str) -> Label:
+def _label(annotation: dict[str, Any], name: str, limits: Limits) -> Label:
     area, mask, written = annotation.get("area"), annotation.get("segmentation") or None, annotation.get("bbox")
     points = [number(value) for value in annotation.get("keypoints") or ()] or None
     attributes = annotation["attributes"] if isinstance(annotation.get("attributes"), dict) else {}
     degrees = number(attributes.get("rotation") or annotation.get("rotation") or 0)
     if written in (None, []):
-        box, degrees = _around(mask, points), 0
+        box, degrees = _around(mask, points, limits), 0
     elif not isinstance(written, list | tuple) or len(written) not in (4, 5):
         raise DataError("the bbox is not 4 numbers")
     elif len(sides := [number(side) for side in written]) == 5 and annotation.get("bbox_mode", 4) != 4:
@@ -71,7 +73,7 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
     "The name of each id, and what the file declares."
     names: dict[str, str] = {}
     ids: dict[str, Any] = {}
-    mirror: list[int] = []
+    mirrors = []
     parents = set()
     for place, category in enumerate(listed):
         with skipping(f"{source}#category-{place}", report):
@@ -82,7 +84,8 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
                 ids[name] = category["id"]
             elif key in used and key != _key(ids[name]):
                 report.repair(source, f"the categories {ids[name]} and {key} are both {name!r}, and are merged")
-            mirror = mirror or mirror_of(category.get("keypoints") or [])
+            if category.get("keypoints"):
+                mirrors.append(mirror_of(category["keypoints"]))
             parents |= {str(category.get("supercategory"))} - {name}
     own = {
         str(each.get("name"))
@@ -90,10 +93,16 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
         if isinstance(each, dict) and each.get("name") == each.get("supercategory")
     }
     ids = {name: value for name, value in ids.items() if name not in parents - own or _key(value) in used}
-    return names, {"categories": ids, "mirror": mirror}
+    return names, {"categories": ids, "mirror": agreed_mirror(mirrors)}
 
 # %% ../../../../nbs/api/detection/formats/02_coco.ipynb #36dfe835
-def parse_coco(source: str, data: dict[str, Any], report: Report) -> list[Entry]:
+def _file_name(image: dict[str, Any]) -> str:
+    if "file_name" not in image and "coco_url" in image:
+        return "/".join(image["coco_url"].split("/")[-2:])
+    return str(image["file_name"])
+
+
+def parse_coco(source: str, data: dict[str, Any], report: Report, limits: Limits) -> list[Entry]:
     "The images of a COCO annotation file."
     annotations, entries = data.get("annotations") or [], dict[str, Entry]()
     sound = [each for each in annotations if isinstance(each, dict)]
@@ -103,7 +112,7 @@ def parse_coco(source: str, data: dict[str, Any], report: Report) -> list[Entry]
     names, about = _categories(source, data.get("categories") or [], used, report)
     for place, image in enumerate(data["images"]):
         with skipping(f"{source}#image-{place}", report):
-            name, size = str(image["file_name"]), claimed(image.get("width"), image.get("height"))
+            name, size = _file_name(image), claimed(image.get("width"), image.get("height"))
             if _key(image["id"]) in entries:
                 raise DataError(f"the id {image['id']} of {name!r} is already that of another image")
             split = image["split"] if isinstance(image.get("split"), str) else ""
@@ -115,7 +124,7 @@ def parse_coco(source: str, data: dict[str, Any], report: Report) -> list[Entry]
                 raise DataError(f"there is no image {_key(annotation['image_id'])}")
             if (category := _key(annotation["category_id"])) not in names and names:
                 raise DataError(f"there is no category {category}")
-            entry.labels.append(_label(annotation, names.get(category) or class_name(category)))
+            entry.labels.append(_label(annotation, names.get(category) or class_name(category), limits))
     if n_five := sum(isinstance(each.get("bbox"), list) and len(each["bbox"]) == 5 for each in sound):
         report.repair(source, f"{n_five} boxes have five numbers, read as a centre, a size and degrees anticlockwise")
     added = {name for each in sound if isinstance(each.get("attributes"), dict) for name in each["attributes"]}

@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from ...core.io.limits import Limits
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
     Entry,
@@ -30,6 +31,7 @@ from fastbunch.detection.formats.annotations import (
     skipping,
 )
 from ..images import check_pixels
+from ..lists import agreed_mirror
 from ..masks import placed_mask
 
 # %% ../../../../nbs/api/detection/formats/07_cvat.ipynb #714780a9
@@ -37,14 +39,14 @@ def _points(shape: Element) -> list[float]:
     return [number(value) for value in re.split("[,;]", shape.attrib["points"])]
 
 
-def _mask(shape: Element, name: str, size: list[float] | None) -> Label:
+def _mask(shape: Element, name: str, size: list[float] | None, limits: Limits) -> Label:
     left, top, width, height = (int(number(shape.attrib[key])) for key in ("left", "top", "width", "height"))
-    check_pixels((width, height))
+    check_pixels((width, height), limits)
     runs = [int(number(run)) for run in shape.attrib["rle"].split(",")]
     if size is None or min(runs) < 0 or sum(runs) != width * height:
         raise DataError("the mask's runs do not fill its size")
     patch = (np.arange(len(runs), dtype=np.uint32) % 2).astype(bool).repeat(runs).reshape(height, width)
-    mask = placed_mask(patch, left, top, (int(size[0]), int(size[1])))
+    mask = placed_mask(patch, left, top, (int(size[0]), int(size[1])), limits)
     return Label(name, [left, top, left + width, top + height], mask=mask)
 
 
@@ -58,7 +60,7 @@ def _skeleton(shape: Element, name: str, order: list[str]) -> Label:
     return Label(name, box, keypoints=[value for point in points for value in point])
 
 
-def _label(shape: Element, name: str, size: list[float] | None, order: list[str]) -> Label:
+def _label(shape: Element, name: str, size: list[float] | None, order: list[str], limits: Limits) -> Label:
     degrees = number(shape.get("rotation") or 0)
     if shape.tag == "box":
         box = [number(shape.attrib[key]) for key in ("xtl", "ytl", "xbr", "ybr")]
@@ -68,11 +70,27 @@ def _label(shape: Element, name: str, size: list[float] | None, order: list[str]
     if shape.tag == "ellipse":
         x, y, across, down = (number(shape.attrib[key]) for key in ("cx", "cy", "rx", "ry"))
         return polygon_label(name, ellipse_points(x, y, across, down, degrees))
-    return _mask(shape, name, size) if shape.tag == "mask" else _skeleton(shape, name, order)
+    return _mask(shape, name, size, limits) if shape.tag == "mask" else _skeleton(shape, name, order)
 
 # %% ../../../../nbs/api/detection/formats/07_cvat.ipynb #30b4a256
 _READ = ("box", "polygon", "ellipse", "mask", "skeleton")
 _Shapes = list[tuple[Element, Element]]  # Each shape, with the element that has its label
+
+
+_MOST_FRAMES = 1_000_000
+
+
+def _video_size(task: Element) -> list[float] | None:
+    return claimed(task.findtext(".//original_size/width"), task.findtext(".//original_size/height"))
+
+
+def _frames(task: Element, offset: int) -> range:
+    "The numbers of the frames of one video, which follows `offset` frames of others."
+    first, count = (int(number(task.findtext(tag) or 0)) for tag in ("start_frame", "size"))
+    if offset + count > _MOST_FRAMES:
+        raise DataError(f"it claims more than {_MOST_FRAMES:,} frames")
+    step = int(number(task.findtext("frame_filter", "").partition("step=")[2] or 1))
+    return range(offset + first, offset + first + count * step, step)
 
 
 def _images(source: str, root: Element, report: Report) -> list[tuple[Entry, _Shapes]]:
@@ -88,16 +106,28 @@ def _images(source: str, root: Element, report: Report) -> list[tuple[Entry, _Sh
         with skipping(f"{source}#image-{place}", report):
             size = claimed(image.get("width"), image.get("height"))
             add(place, image.attrib["name"], size, image.get("subset", subset)).extend((each, each) for each in image)
-    size = claimed(root.findtext("meta//original_size/width"), root.findtext("meta//original_size/height"))
+    meta, offset = root.find("meta"), 0
+    tasks = {
+        task.findtext("id", "").strip(): task for task in [*root.iterfind("meta//task"), *root.iterfind("meta/job")]
+    }
+    usual_size = None if meta is None else _video_size(meta)
+    for key, task in tasks.items() if not images else ():
+        with skipping(f"{source}#task-{key}", report):
+            frames, own = _frames(task, offset), task.findtext("subset", subset).strip()
+            for frame in frames:
+                add((frame, own), f"frame_{frame:06}", _video_size(task) or usual_size, own)
+            offset += len(frames)
     for place, track in enumerate(root.iterfind("track")):
         with skipping(f"{source}#track-{place}", report):
+            task, own = tasks.get(track.get("task_id", "")), track.get("subset", subset)
+            size = usual_size if task is None else _video_size(task)
             for shape in (each for each in track if each.tag != "attribute" and not flag(each.get("outside"))):
-                name, own = f"frame_{int(number(shape.attrib['frame'])):06}", track.get("subset", subset)
-                add((name, own), name, size, own).append((shape, track))
+                frame = int(number(shape.attrib["frame"]))
+                add((frame, own), f"frame_{frame:06}", size, own).append((shape, track))
     return list(images.values())
 
 
-def parse_cvat(source: str, root: Element, report: Report) -> list[Entry]:
+def parse_cvat(source: str, root: Element, report: Report, limits: Limits) -> list[Entry]:
     "The images of a CVAT file."
     parts: dict[str, list[str]] = {}  # The points of each skeleton; under "", the classes
     for each in root.iterfind("meta//labels/label"):
@@ -115,7 +145,7 @@ def parse_cvat(source: str, root: Element, report: Report) -> list[Entry]:
                 name = class_name(owner.get("label"))
                 attributes = {each.get("name", "").lower(): each.text for each in shape.iterfind("attribute")}
                 is_crowd = any(flag(attributes.get(key)) for key in ("iscrowd", "is_crowd", "difficult"))
-                label = _label(shape, name, entry.size, list(dict.fromkeys(parts.get(name, []))))
+                label = _label(shape, name, entry.size, list(dict.fromkeys(parts.get(name, []))), limits)
                 labels.append((owner.get("group_id", "").lstrip("0") or None, label._replace(crowd=is_crowd)))
         entry.labels = grouped(labels)
     for kind, count in unread.items():
@@ -123,8 +153,6 @@ def parse_cvat(source: str, root: Element, report: Report) -> list[Entry]:
     note_unread(source, (each.get("name", "") for each in root.iter("attribute")), report)
     for first, _ in images[:1]:
         categories = {name: place for place, name in enumerate(dict.fromkeys(classes), 1)}
-        first.about = {
-            "categories": categories,
-            "mirror": mirror_of(list(dict.fromkeys(next(iter(parts.values()), [])))),
-        }
+        mirror = agreed_mirror(mirror_of(list(dict.fromkeys(points))) for points in parts.values())
+        first.about = {"categories": categories, "mirror": mirror}
     return [entry for entry, _ in images]

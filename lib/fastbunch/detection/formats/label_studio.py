@@ -11,6 +11,8 @@ from collections import Counter
 from typing import Any
 from urllib.parse import unquote
 
+from ...core.io.limits import Limits
+from ...core.io.markup import parse_json
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
     Entry,
@@ -22,6 +24,7 @@ from fastbunch.detection.formats.annotations import (
     polygon_label,
     skipping,
 )
+from .tables import plain_cells
 from ..images import IMAGE_SUFFIXES
 
 # %% ../../../../nbs/api/detection/formats/08_label_studio.ipynb #40398e33
@@ -50,26 +53,26 @@ def _label(region: dict[str, Any]) -> Label:
     return Label(name, box, turn=[degrees, x, y] if degrees % 360 else None)
 
 # %% ../../../../nbs/api/detection/formats/08_label_studio.ipynb #29dd315a
-def _is_region(value: object) -> bool:
-    return isinstance(value, dict) and "original_width" in value
+def _holds_regions(cell: object) -> bool:
+    if isinstance(cell, str):
+        return cell.startswith("[{") and '"original_width"' in cell
+    return isinstance(cell, list) and any(isinstance(each, dict) and "original_width" in each for each in cell)
 
 
 def is_task(row: object) -> bool:
-    "Whether `row` is a task of either export."
+    "Whether `row` is a task of any export."
     if not isinstance(row, dict):
         return False
     if isinstance(row.get("data"), dict):
         return bool(row.keys() & {"annotations", "completions", "predictions"})
-    return (
-        "annotation_id" in row
-        and "annotator" in row
-        or any(isinstance(cell, list) and any(map(_is_region, cell)) for cell in row.values())
-    )
+    return row.keys() >= {"annotation_id", "annotator"} or any(map(_holds_regions, row.values()))
 
 
-def _regions(task: dict[str, Any], source: str, report: Report) -> list[dict[str, Any]]:
+def _regions(task: dict[str, Any], source: str, report: Report, limits: Limits) -> list[dict[str, Any]]:
     if not isinstance(task.get("data"), dict):
-        lists = [(key, cell) for key, cell in task.items() if isinstance(cell, list)]
+        texts = {key: cell for key, cell in task.items() if isinstance(cell, str) and cell.startswith("[{")}
+        cells = task | {key: parse_json(text, limits) for key, text in texts.items()}
+        lists = [(key, cell) for key, cell in cells.items() if isinstance(cell, list)]
         return [{"from_name": key, **each} for key, cell in lists for each in cell if isinstance(each, dict)]
     done = [each for each in task.get("annotations") or task.get("completions") or () if not each.get("was_cancelled")]
     if not done:
@@ -86,14 +89,15 @@ def _regions(task: dict[str, Any], source: str, report: Report) -> list[dict[str
     return list(regions.values())
 
 
-def parse_label_studio(source: str, tasks: list[Any], report: Report) -> list[Entry]:
+def parse_label_studio(source: str, tasks: list[Any], report: Report, limits: Limits) -> list[Entry]:
     "The images of a Label Studio export."
     entries, unread = [], Counter[tuple[str, bool]]()
     for count, task in enumerate(tasks):
         with skipping(place := f"{source}#task-{count}", report):
             entry = Entry(place, _names(data := task.get("data", task)), fractions=True)
             entry.split = data["split"] if isinstance(data.get("split"), str) else ""
-            for region in _regions(task, place, report):
+            entry.meta = plain_cells(data, ["image", "split", *(key for key in data if _holds_regions(data[key]))])
+            for region in _regions(task, place, report, limits):
                 if region.keys() & {"points", "radiusX", "height"}:
                     with skipping(place, report, entry):
                         entry.labels.append(_label(region))

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ...core.io.context import ReadContext
+from ...core.io.limits import Limits
 from ...core.io.paths import is_file
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
@@ -34,7 +36,7 @@ from ..images import IMAGE_SUFFIXES, check_pixels, open_image
 from ..masks import placed_mask
 
 # %% ../../../../nbs/api/detection/formats/06_labelme.ipynb #82df466e
-def _label(shape: dict[str, Any], kind: str, size: list[float] | None) -> Label:
+def _label(shape: dict[str, Any], kind: str, size: list[float] | None, limits: Limits) -> Label:
     name, values = class_name(shape["label"]), [number(value) for point in shape["points"] for value in point]
     if kind == "rectangle":
         return Label(name, bounds(values))
@@ -47,13 +49,14 @@ def _label(shape: dict[str, Any], kind: str, size: list[float] | None) -> Label:
         return polygon_label(name, ellipse_points(values[0], values[1], radius, radius))
     if kind != "mask" or size is None:
         raise DataError(f"the shape {kind[:40]!r} is not read")
-    check_pixels((patch := open_image(base64.b64decode(shape["mask"]))).size)
+    patch = open_image(base64.b64decode(shape["mask"]))
+    check_pixels(patch.size, limits)
     left, top = (int(side) for side in bounds(values)[:2])
-    mask = placed_mask(np.asarray(patch.convert("L")), left, top, (int(size[0]), int(size[1])))
+    mask = placed_mask(np.asarray(patch.convert("L")), left, top, (int(size[0]), int(size[1])), limits)
     return Label(name, [left, top, left + patch.width, top + patch.height], mask=mask)
 
 # %% ../../../../nbs/api/detection/formats/06_labelme.ipynb #0adabea2
-def parse_labelme(source: str, data: dict[str, Any], report: Report) -> list[Entry]:
+def parse_labelme(source: str, data: dict[str, Any], report: Report, context: ReadContext) -> list[Entry]:
     "The image of a LabelMe file."
     written, size = str(data.get("imagePath") or ""), claimed(data.get("imageWidth"), data.get("imageHeight"))
     suffix = os.path.splitext(written)[1]
@@ -66,10 +69,10 @@ def parse_labelme(source: str, data: dict[str, Any], report: Report) -> list[Ent
                 unread[kind] += 1
                 continue
             is_crowd = flag(shape.get("difficult")) or flag((shape.get("flags") or {}).get("iscrowd"))
-            labels.append((shape.get("group_id"), _label(shape, kind, size)._replace(crowd=is_crowd)))
+            labels.append((shape.get("group_id"), _label(shape, kind, size, context.limits)._replace(crowd=is_crowd)))
     for kind, count in unread.items():
         report.skip(source, f"{count} shapes of the kind {kind!r} are not read, since they enclose nothing")
     entry.labels, entry.n_refused = grouped(labels), entry.n_refused + unread.total()
-    if data.get("imageData") and not any(is_file(beside(source, name)) for name in wanted):
+    if data.get("imageData") and not any(is_file(beside(source, name), context) for name in wanted):
         entry.picture, entry.image_id = base64.b64decode(data["imageData"]), stem_of(source, fold=False)
     return [entry]

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.io.columnar import is_columnar
+from ...core.io.columnar import PLAIN, is_columnar
+from ...core.io.limits import Limits
 from ...core.io.markup import parse_json
 from ...core.io.report import DataError, Report, cause
 from ...core.io.sources import Source
@@ -38,6 +39,7 @@ from fastbunch.detection.formats.tables import (
     guess_format,
     is_blank,
     picture_or_name,
+    plain_cells,
     roles_of,
 )
 from ..images import open_image
@@ -67,18 +69,19 @@ def has_objects(row: Row) -> bool:
 
 def needed_columns(names: list[Any]) -> list[Any]:
     "The columns of a table that have to be read."
-    return list(dict.fromkeys(roles_of(names, _ROW).values())) if _has_column(names) else names
+    return [*dict.fromkeys(roles_of(names, _ROW).values()), PLAIN] if _has_column(names) else names
 
 
-def _parsed(cell: Any) -> Any:
-    return parse_json(cell) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
+def _parsed(cell: Any, limits: Limits) -> Any:
+    return parse_json(cell, limits) if isinstance(cell, str) and cell.startswith(("[", "{")) else cell
 
 
-def _objects(row: Row, column: Any) -> list[Row]:
+def _objects(row: Row, column: Any, limits: Limits) -> list[Row]:
     "A dict for each object."
-    cell = (
-        _parsed(row.get(column)) if column else {name: _parsed(row[name]) for name in roles_of(row, _OBJECT).values()}
-    )
+    if column:
+        cell = _parsed(row.get(column), limits)
+    else:
+        cell = {name: _parsed(row[name], limits) for name in roles_of(row, _OBJECT).values()}
     if not isinstance(cell, Mapping):
         return [] if is_blank(cell) else list(cell)
     lists, roles = {name: values for name, values in cell.items() if _is_list(values)}, roles_of(cell, _OBJECT)
@@ -139,7 +142,7 @@ def _label(own: Row, roles: dict[str, Any], names: dict[str, list[str]]) -> Labe
 
 
 def _entries(
-    source: str, rows: Iterable[tuple[int, Row]], names: dict[str, list[str]], report: Report
+    source: str, rows: Iterable[tuple[int, Row]], names: dict[str, list[str]], report: Report, limits: Limits
 ) -> Iterator[Entry]:
     known: dict[tuple[Any, ...], dict[str, Any]] = {}  # The roles, by the fields that an object has
     for line, row in rows:
@@ -154,13 +157,15 @@ def _entries(
             entry.image_id = own.get("id") if isinstance(own.get("id"), int | str | np.integer) else None
             if entry.image_id is None and picture is not None:
                 entry.image_id = stem_of(name or path, fold=False) or None
-            for each in _objects(row, roles.get("objects")):
+            per_object = () if "objects" in roles else roles_of(row, _OBJECT).values()
+            entry.meta = plain_cells(row, [*roles.values(), *per_object])
+            for each in _objects(row, roles.get("objects"), limits):
                 with skipping(place, report, entry):
-                    if (fields := tuple(each)) not in known and "label" not in known.setdefault(
-                        fields, roles_of(each, _OBJECT)
-                    ):
-                        reason = f"every box is called 'object', since none of {', '.join(map(str, each))[:200]}"
-                        report.repair(source, f"{reason} is called `category`", advisory=True)
+                    if (fields := tuple(each)) not in known:
+                        known[fields] = roles_of(each, _OBJECT)
+                        if "label" not in known[fields]:
+                            reason = f"every box is called 'object', since none of {', '.join(map(str, each))[:200]}"
+                            report.repair(source, f"{reason} is called `category`", advisory=True)
                     entry.labels.append(_label(each, known[fields], names))
             yield entry
 
@@ -180,7 +185,7 @@ def parse_objects(
 ) -> Iterator[Entry]:
     "The images of a table with a row for each. Each row comes with its number."
     names = class_names(source)
-    entries = _entries(source.name, rows, names, report)
+    entries = _entries(source.name, rows, names, report, source.context.limits)
     first = list(islice(entries, 100))
     boxes = [
         [*each.box, each.area or math.nan, *size]

@@ -41,6 +41,7 @@ class Pair(NamedTuple):
     match: Match
     split: str
     entry: str  # As JSON
+    meta: str = ""  # The image's row in a table of metadata, as JSON
 
 
 def _split_of_image(path: str, name: str, otherwise: str, source: str) -> str:

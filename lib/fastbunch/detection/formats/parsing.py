@@ -9,9 +9,11 @@ __all__ = ['SUFFIXES', 'Task', 'entries_in', 'parse']
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -19,9 +21,12 @@ from ...core.data.items import content_keys
 from ...core.data.naming import split_name
 from ...core.data.store import Record
 from ...core.io.columnar import is_columnar
+from ...core.io.context import ReadContext
+from ...core.io.limits import Limits
 from ...core.io.markup import parse_xml
 from ...core.io.paths import is_folder, status_of
 from ...core.io.records import JSON, TABLES, json_values, read_records, rows_in
+from ...core.io.remote import is_url
 from ...core.io.report import DataError, Report, cause
 from ...core.io.sources import Source
 from .annotations import Entry, Label, skipping
@@ -38,16 +43,22 @@ from .yolo import parse_yolo
 from .yolo_sets import YOLO_NAMES
 from fastbunch.detection.images import (
     IMAGE_SUFFIXES,
+    Content,
     Size,
-    as_pixels,
+    as_content,
     check_pixels,
+    content_of,
+    deep_values,
+    has_fourth_band,
     open_image,
     orientation_of,
     to_rgb,
+    turn_pixels,
     turned_size,
 )
 from ..item import DetectionItem
-from ..lists import record_of
+from ..lists import range_field, record_of
+from ..similar import SIDE, signature_of
 
 # %% ../../../../nbs/api/detection/formats/12_parsing.ipynb #073d2bb9
 SUFFIXES = (*TABLES, ".xml", *YOLO_NAMES)
@@ -59,7 +70,7 @@ def _from_rows(
 ) -> Iterable[Entry]:
     first = list(islice(rows, 20))
     if any(is_task(row) for _, row in first):
-        return parse_label_studio(source.name, [row for _, row in chain(first, rows)], report)
+        return parse_label_studio(source.name, [row for _, row in chain(first, rows)], report, source.context.limits)
     if first and not any(isinstance(row, Mapping) for _, row in first):
         raise NoBoxes("neither COCO, LabelMe, Label Studio nor a table of boxes")
 
@@ -83,9 +94,9 @@ def _from_json(
         return _from_rows(source, chain(first, values), box_format, report)  # type: ignore[arg-type]
     value = first[0][1]
     if isinstance(value, dict) and isinstance(value.get("images"), list):
-        return parse_coco(source.name, value, report)
+        return parse_coco(source.name, value, report, source.context.limits)
     if isinstance(value, dict) and isinstance(value.get("shapes"), list):
-        return parse_labelme(source.name, value, report)
+        return parse_labelme(source.name, value, report, source.context)
     rows = [value] if is_task(value) else rows_in(value, _HEADINGS)
     if rows and isinstance(rows[0], dict) and rows[0].keys() >= {"image_id", "bbox", "score"}:
         raise DataError("holds a detector's results, which are no annotations")
@@ -98,93 +109,119 @@ def _from_json(
 
 
 def _from_xml(source: Source, report: Report) -> list[Entry]:
-    root = parse_xml(source.read())
+    root = parse_xml(source)
     for element in root.iter():
         element.tag = element.tag.lower()
     if root.tag not in ("annotation", "annotations"):
         raise DataError(f"not Pascal VOC or CVAT: the root is <{root.tag}>, not <annotation> or <annotations>")
-    return (parse_voc if root.tag == "annotation" else parse_cvat)(source.name, root, report)
+    if root.tag == "annotation":
+        return parse_voc(source.name, root, report)
+    return parse_cvat(source.name, root, report, source.context.limits)
 
 # %% ../../../../nbs/api/detection/formats/12_parsing.ipynb #c848cfd2
 class Task(bytes):
     "An entry as JSON. As the data of a `Source`, it says what is in the image that the source names."
 
 
-def _entry_of(name: str, item: DetectionItem) -> Entry:
+def _entry_of(name: str, item: DetectionItem, context: ReadContext) -> Entry:
     nothing = [None] * len(item.names)
     points = nothing if item.keypoints is None else [each.ravel().tolist() for each in item.keypoints]
     parts = item.names, item.boxes.tolist(), item.crowd.tolist(), item.areas.tolist(), item.outlines or nothing, points
     entry = Entry(name, [], list(map(Label, *parts)), list(item.size), split=item.split)
     entry.image_id = None if item.image_id == "" else item.image_id
-    entry.wanted, entry.picture = ([item.picture], None) if isinstance(item.picture, str) else ([], item.picture)
+    entry.meta = dict(item.meta)
+    if item.flip_idx:
+        entry.about = {"categories": {}, "mirror": list(item.flip_idx)}
+    if not isinstance(item.picture, str):
+        entry.picture = item.picture
+    elif is_url(item.picture):  # Only the item knows the secrets of its link
+        options = context.storage_options or item.context.storage_options
+        entry.picture = content_of(item.picture, replace(context, links=item.context.links, storage_options=options))
+    else:
+        entry.wanted = [item.picture]
     return entry
 
 
 def entries_in(source: Source, box_format: BoxFormat | None, report: Report) -> Iterable[Entry]:
     "What a file, or an object in memory, says about each of its images."
-    name, data = source.name, source.data
+    name, data, context = source.name, source.data, source.context
     if isinstance(data, Task):
         fields = json.loads(data)
         return [Entry(name, [], **{**fields, "labels": [Label(*each) for each in fields["labels"]]}, picture=name)]
     if isinstance(data, dict):
         return _from_json(source, iter([(None, data)]), box_format, report)
     if data is not None and not is_columnar(source):
-        return [_entry_of(name, data if isinstance(data, DetectionItem) else DetectionItem(data))]
+        item = data if isinstance(data, DetectionItem) else DetectionItem(data, context=context)
+        return [_entry_of(name, item, context)]
     if data is None and source.suffix in JSON:
-        values = json_values(source.blocks(), lambda line, why: report.skip(f"{name}#{line}", why))
+        values = json_values(source.blocks(), context.limits, lambda line, why: report.skip(f"{name}#{line}", why))
         return _from_json(source, values, box_format, report)
     if data is not None or source.suffix in TABLES:
         rows = read_records(source, report, wanted=_HEADINGS, choose=needed_columns)
         return _from_rows(source, rows, box_format, report)
     if source.suffix == ".xml":
         return _from_xml(source, report)
-    if name.lower().endswith(YOLO_NAMES) or is_folder(name):
-        return parse_yolo(name, report)
-    if status_of(name) and not name.lower().endswith(IMAGE_SUFFIXES):
+    if name.lower().endswith(YOLO_NAMES) or is_folder(name, context):
+        return parse_yolo(name, report, context)
+    if status_of(name, context) and not name.lower().endswith(IMAGE_SUFFIXES):
         raise DataError(f"neither an image nor one of {', '.join(SUFFIXES)}")
     return [Entry(name, [name], is_sidecar=True)]
 
-# %% ../../../../nbs/api/detection/formats/12_parsing.ipynb #ea056d96
-def _inspect(data: bytes) -> tuple[Size, int]:
-    "The upright size and the orientation of a sound image file."
+# %% ../../../../nbs/api/detection/formats/12_parsing.ipynb #3d513329
+class _Look(NamedTuple):
+    size: Size  # Of the upright picture
+    orientation: int
+    thumbnail: np.ndarray
+    deep_values: np.ndarray | None = None
+    has_fourth_band: bool = False
+
+
+def _inspect(data: Content, limits: Limits) -> _Look:
+    "What a sound image is like."
+    if isinstance(data, np.ndarray):
+        check_pixels(size := (data.shape[1], data.shape[0]), limits)
+        return _Look(size, 1, cv2.resize(data, (SIDE, SIDE), interpolation=cv2.INTER_AREA))
     image = open_image(data)
-    check_pixels(image.size)
+    check_pixels(image.size, limits)
     orientation = orientation_of(image)
     size = turned_size(image.size, orientation)
-    image.draft(None, (1, 1))  # An eighth of a JPEG shows as well as the whole whether it is cut off
+    drafted = image.draft(None, (SIDE, SIDE))  # An eighth of a JPEG shows as well as the whole whether it is cut off
     try:
-        to_rgb(image).load()
+        values = deep_values(image, data)
+        thumbnail = to_rgb(image, data).resize((SIDE, SIDE), Image.Resampling.BOX, drafted and drafted[1], 4)
     except (OSError, SyntaxError) as error:
         cause(error)  # Raises if it is the machine's fault
         raise DataError("the image is damaged or cut off") from error
-    return size, orientation
+    has_more = has_fourth_band(image) and image.getchannel("A").getextrema() != (255, 255)
+    return _Look(size, orientation, turn_pixels(np.asarray(thumbnail), orientation), values, has_more)
 
 
-def _checked(entry: Entry, report: Report) -> Record:
-    picture = as_pixels(entry.picture) if isinstance(entry.picture, Image.Image | np.ndarray) else entry.picture
-    if isinstance(picture, np.ndarray):
-        content, size, orientation = picture, (picture.shape[1], picture.shape[0]), 1
-        check_pixels(size)
-    else:
-        data = Source(picture).read() if isinstance(picture, str) else picture
-        content, (size, orientation) = np.frombuffer(data, np.uint8), _inspect(data)
-        picture = picture if isinstance(picture, str) and os.path.isfile(picture) else data
+def _checked(entry: Entry, report: Report, context: ReadContext) -> Record:
+    picture = entry.picture if isinstance(entry.picture, str | bytes) else as_content(entry.picture)
+    data = content_of(picture, context)
+    look = _inspect(data, context.limits)
+    if look.has_fourth_band:
+        report.repair(entry.source, "the image's first three bands are read, and not its fourth", advisory=True)
+    if not (isinstance(picture, str) and os.path.isfile(picture)):
+        picture = data
     if entry.image_id is None and entry.wanted:  # A row of a table
         file, _, line = entry.source.rpartition("#")
         entry.image_id = stem_of(entry.wanted[0], fold=False) or f"{os.path.basename(file).partition('.')[0]}-{line}"
     classes: dict[str, int] = {}
-    record = record_of(
-        audit(entry, picture, size, orientation, entry.source, report), content_keys(content)[0], classes
-    )
-    return {**record, "source_classes": json.dumps(list(classes))}
+    item = audit(entry, picture, look.size, look.orientation, entry.source, report, context.limits)
+    (key,) = content_keys(np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data)
+    noted = {"signature": signature_of(look.thumbnail), "value_range": range_field(look.deep_values)}
+    return {**record_of(item, key, classes), **noted, "source_classes": json.dumps(list(classes))}
 
 # %% ../../../../nbs/api/detection/formats/12_parsing.ipynb #7606c065
 _BLANK = {
     **record_of(DetectionItem(np.zeros((1, 1, 3), np.uint8)), 0, {}),
     "keys": np.empty(0, "<u8"),
+    "signature": signature_of(np.zeros((SIDE, SIDE, 3), np.uint8))[:0],
+    "value_range": range_field(None),
     **dict.fromkeys(["source_classes", "source_where", "source_entry", "source_about"], ""),
 }
-_TOLD = "labels", "size", "fractions", "image_id", "n_refused"  # All that the audit needs of an entry
+_TOLD = "labels", "size", "fractions", "image_id", "n_refused", "meta"  # All that the audit needs of an entry
 
 
 def _kind(numbered: tuple[int, Entry]) -> tuple[str, bool, bool, int]:
@@ -213,7 +250,7 @@ def parse(source: Source, report: Report, box_format: BoxFormat | None = None) -
                     lines.append(_line(entry))
                     continue
                 with skipping(entry.source, report):
-                    yield {**blank, **_checked(entry, report), "split": split}
+                    yield {**blank, **_checked(entry, report, source.context), "split": split}
             if lines:
                 yield {**blank, "source_entry": "\n".join(lines)}
     except NoBoxes as error:

@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'BoxFormat', 'BOXES', 'Row', 'plain', 'roles_of', 'is_blank', 'NoBoxes', 'four_numbers', 'guess_format',
-           'picture_or_name', 'parse_table']
+           'picture_or_name', 'plain_cells', 'parse_table']
 
 # %% ../../../../nbs/api/detection/formats/04_tables.ipynb #70f6ca89
+import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ...core.data.metadata import column_kinds, meta_json
 from ...core.data.naming import split_name
 from ...core.io.report import DataError, Report
 from fastbunch.detection.formats.annotations import (
@@ -128,9 +130,8 @@ def _class_column(source: str, rows: Sequence[Row], roles: dict[str, Any], repor
         return None
     n_classes = len({str(row.get(column)) for row in rows})
     for name in named:
-        if (
-            len({(str(row.get(column)), str(row.get(name))) for row in rows}) > n_classes
-        ):  # It tells boxes further apart
+        n_kinds = len({(str(row.get(column)), str(row.get(name))) for row in rows})
+        if n_kinds > n_classes:  # It tells boxes further apart
             reason = f"the classes are in {column!r}, and the column {name!r} is not read; to change that, {advice}"
             report.repair(source, reason, advisory=True)
     return column
@@ -205,6 +206,12 @@ def picture_or_name(cell: Any) -> tuple[Any, str]:
     return None, "" if cell is None or cell != cell else str(cell)
 
 
+def plain_cells(row: Row, used: Collection[Any], kinds: Mapping[str, str] | None = None) -> dict[str, Any]:
+    "The columns of `row` that are not `used`, as an item's `meta`. `kinds` are those of delimited text."
+    spare = {name: cell for name, cell in row.items() if name not in used and not isinstance(cell, bytes | Mapping)}
+    return json.loads(meta_json(spare, kinds)) if spare else {}
+
+
 def _labels(source: str, drafts: list[tuple[Entry, Label, float]], kind: str, report: Report) -> None:
     "Give each entry its boxes, once the whole table has shown what their numbers and angles mean."
     if not kind:
@@ -233,7 +240,11 @@ def parse_table(
     cells = (cell for _, row in rows for side in sides if isinstance(cell := row.get(side), str) and "," in cell)
     to_number = partial(_cell_number, any(re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cell) for cell in cells))
     entries: dict[object, Entry] = {}
-    drafts = []
+    drafts, used = [], {*columns.values(), *sides}
+    spare = [{name: cell for name, cell in row.items() if name not in used} for _, row in rows[:1000]]
+    kinds = (
+        column_kinds(spare) if all(isinstance(cell, str) for _, row in rows[:1000] for cell in row.values()) else None
+    )
     for line, row in rows:
         own, place = {role: row.get(name) for role, name in columns.items()}, f"{source}#{line}"
         (picture, name), split = picture_or_name(own["image"]), "" if is_blank(own.get("split")) else str(own["split"])
@@ -242,7 +253,9 @@ def parse_table(
             continue
         key = name, split, picture if isinstance(picture, bytes | None) else id(picture)
         size = claimed(own.get("width"), own.get("height"))
-        entry = entries.setdefault(key, Entry(place, [name], size=size, split=split, picture=picture))
+        meta = plain_cells(row, used, kinds)
+        entry = entries.setdefault(key, Entry(place, [name], size=size, split=split, picture=picture, meta=meta))
+        entry.meta = {column: cell for column, cell in entry.meta.items() if meta.get(column) == cell}
         with skipping(place, report, entry):
             if not all(is_blank(row.get(side)) for side in sides):
                 values = [to_number(row.get(side)) for side in sides] if kind else four_numbers(row[sides[0]])
@@ -250,11 +263,7 @@ def parse_table(
                 label = int(label) if isinstance(label, float) and label.is_integer() else label  # As pandas has it
                 angle = 0 if is_blank(own.get("angle")) else number(own["angle"])
                 drafts.append((entry, Label(class_name(label), values, flag(own.get("crowd"))), angle))
-    _labels(
-        source,
-        drafts,
-        box_format if box_format and (not kind or plain(sides[0]) == "x" and kind == "xywh") else kind,
-        report,
-    )
+    is_open_to_choice = not kind or (kind == "xywh" and plain(sides[0]) == "x")
+    _labels(source, drafts, box_format if box_format and is_open_to_choice else kind, report)
     settle_units(source, list(entries.values()), report, may_be_either=True)
     return list(entries.values())

@@ -34,6 +34,16 @@ def _numbers(element: Element, *tags: str) -> list[float]:
     return [number(element.findtext(tag, "")) for tag in tags]
 
 
+def _with_single_pixels(box: list[float]) -> list[float]:
+    "`box`, one pixel wide or high where it begins and ends on the same pixel."
+    box = list(box)
+    for low, high in (0, 2), (1, 3):
+        if box[low] == box[high] and box[low].is_integer() and max(box) > 1:
+            box[low] = max(box[low] - 1, 0.0)
+            box[high] = box[low] + 1
+    return box
+
+
 def _label(element: Element) -> Label:
     name, box, turned = class_name(element.findtext("name")), element.find("bndbox"), element.find("robndbox")
     if turned is not None:
@@ -48,7 +58,7 @@ def _label(element: Element) -> Label:
         return Label(name, bounds([number(each.text) for each in box if each.tag[:1] in "xy"]), turn=[0, 0, 0])
     attributes = {each.findtext("name"): each.findtext("value") for each in element.iterfind("attributes/attribute")}
     degrees = attributes.get("rotation") or element.findtext("rotation") or box.findtext("rotation") or ""
-    sides = _numbers(box, "xmin", "ymin", "xmax", "ymax")
+    sides = _with_single_pixels(_numbers(box, "xmin", "ymin", "xmax", "ymax"))
     return Label(name, sides, turn=about_centre(sides, number(degrees.strip() or 0)))
 
 # %% ../../../../nbs/api/detection/formats/03_voc.ipynb #faa59997
@@ -66,10 +76,8 @@ def parse_voc(source: str, root: Element, report: Report) -> list[Entry]:
                 if (element.findtext(tag) or "").strip(" \n0."):
                     reason = "its <angle> is not read, since it has no agreed unit; write it as a <robndbox>"
                     report.repair(f"{source}#object-{place}", reason, advisory=True)
-    if (
-        len(boxes := root.findall(".//bndbox"))
-        > len(root.findall(".//part/bndbox")) + len(entry.labels) + entry.n_refused
-    ):
+    boxes = root.findall(".//bndbox")
+    if len(boxes) > len(root.findall(".//part/bndbox")) + len(entry.labels) + entry.n_refused:
         report.skip(source, f"some of its {len(boxes)} <bndbox> are not read: each needs an <object> of its own")
         entry.n_refused += 1
     note_unread(source, (each.text for each in root.iterfind("object/attributes/attribute/name")), report)

@@ -13,14 +13,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...core.data.naming import split_name
+from ...core.io.context import ReadContext
 from ...core.io.files import digest
 from ...core.io.report import DataError, Report
 from .annotations import Entry, Label, bounds, centred, number, skipping
-from .locating import Folders, stem_of, text_lines
+from .locating import Folders, stem_of
 from .yolo_sets import YoloSet, yolo_set
 from ..images import IMAGE_SUFFIXES
 
 # %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #3f648cb4
+def _keypoint(x: float, y: float, visibility: float | None = None) -> list[float]:
+    if visibility is None:
+        visibility = 2.0 if (x or y) and min(x, y) >= 0 else 0.0
+    return [x, y, 0.0 if x == y == -1 else visibility]
+
+
 def _label(line: Sequence[float], dataset: YoloSet) -> Label:
     kind, *values = line
     if kind not in dataset.names and (dataset.names or kind < 0 or kind % 1):
@@ -28,7 +35,7 @@ def _label(line: Sequence[float], dataset: YoloSet) -> Label:
     name, (n_points, depth) = dataset.names.get(int(kind), str(int(kind))), dataset.keypoint_shape or (0, 3)
     if len(values) in (4, 5, 4 + n_points * depth):
         rest = values[4:] if len(values) > 5 else []
-        points = [[*rest[i : i + depth], 2.0 * any(rest[i : i + 2])][:3] for i in range(0, len(rest), depth)]
+        points = [_keypoint(*rest[i : i + depth]) for i in range(0, len(rest), depth)]
         label = Label(name, centred(*values[:4]), keypoints=[value for point in points for value in point] or None)
     elif len(values) >= 6 and len(values) % 2 == 0 and not n_points:
         label = Label(name, bounds(values), mask=[values])
@@ -55,7 +62,8 @@ def _keypoint_shape(file: str, lines: list[list[float]], report: Report) -> list
     n, is_even = values.shape[1] - 4, values.shape[1] % 2 == 0
     points = values.reshape(len(values), -1, 2) if is_even else np.zeros((1, 3, 2))
     is_shape = _is_convex(points).mean() > 0.5
-    is_inside = (np.abs(points[:, 2:] - points[:, :1]) <= points[:, 1:2] / 2 + 0.02).all(2) | ~points[:, 2:].any(2)
+    is_missing = (points[:, 2:] <= 0).all(2)
+    is_inside = (np.abs(points[:, 2:] - points[:, :1]) <= points[:, 1:2] / 2 + 0.02).all(2) | is_missing
     if n % 3 == 0 and np.isin(values[:, 6::3], (0, 1, 2)).all() and (n % 2 or not is_shape or 2 in values[:, 6::3]):
         shape = [n // 3, 3]
     elif not is_shape and is_inside.mean() > 0.9:
@@ -105,27 +113,31 @@ def _labelled(dataset: YoloSet, folders: Folders) -> list[tuple[str, str, str]]:
     return found
 
 
-def yolo_stamp(file: str) -> str:
+def yolo_stamp(file: str, context: ReadContext) -> str:
     "A text that changes with any file that `parse_yolo` depends on."
-    folders, state = Folders(report := Report()), None
+    folders, state = Folders(context, report := Report()), None
     with skipping(file, report):  # The parser will report it
         dataset = yolo_set(file, folders)
         state = [vars(dataset), [labels and folders.status(labels) for *_, labels in _labelled(dataset, folders)]]
     return digest([state, report.to_dict()])
 
 # %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #9cfd01c4
-def parse_yolo(file: str, report: Report) -> list[Entry]:
+def parse_yolo(file: str, report: Report, context: ReadContext) -> list[Entry]:
     "The images of the data set that a `data.yaml`, a list of classes or a bare folder describes."
-    folders, entries, lines = Folders(report), [], []
+    folders, entries, lines = Folders(context, report), [], []
     dataset = yolo_set(file, folders)
     for path, split, labels in _labelled(dataset, folders):
         entry = Entry(labels or path, [path], fractions=True, split=split, is_sidecar=True)
         with skipping(entry.source, report):
-            for place, line in enumerate(text_lines(labels) if labels else (), 1):
+            for place, line in enumerate(folders.lines(labels) if labels else (), 1):
                 if line and not line.startswith("#"):
                     with skipping(f"{labels}#{place}", report, entry):
                         lines.append((entry, place, [number(word) for word in line.split()]))
             entries.append(entry)
+    distinct = {(id(entry), *values): (entry, place, values) for entry, place, values in reversed(lines)}
+    if n_repeated := len(lines) - len(distinct):
+        report.repair(file, f"{n_repeated} lines repeat another of their file, and are read once", advisory=True)
+        lines = [line for line in lines if distinct[id(line[0]), *line[2]][1] == line[1]]
     if not dataset.keypoint_shape:
         dataset.keypoint_shape = _keypoint_shape(file, [line for *_, line in lines if len(line) > 6], report)
     for entry, place, values in lines:

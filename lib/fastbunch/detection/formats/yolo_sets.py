@@ -16,12 +16,10 @@ import yaml
 
 from ...core.data.naming import split_in, split_name
 from ...core.io.archives import ARCHIVES
-from ...core.io.paths import is_folder
 from ...core.io.remote import is_url
 from ...core.io.report import DataError, Report
-from ...core.io.sources import Source
 from .annotations import class_name, number, skipping
-from .locating import Folders, stem_of, text_lines, under
+from .locating import Folders, stem_of, under
 from ..images import IMAGE_SUFFIXES
 
 # %% ../../../../nbs/api/detection/formats/09_yolo_sets.ipynb #5b39fa70
@@ -48,7 +46,9 @@ def _fence(file: str) -> str:
 
 def _as_written(root: str, written: str, fence: str, folders: Folders) -> list[str]:
     tries = [under(root, written), *([under(root, written[3:])] if written.startswith("../") else [])]
-    return [path for path in tries if f"{path}/".startswith(fence) and (folders.status(path) or is_folder(path))]
+    return [
+        path for path in tries if f"{path}/".startswith(fence) and (folders.status(path) or folders.is_folder(path))
+    ]
 
 
 def _root(file: str, given: object, splits: Sequence[str], folders: Folders) -> str:
@@ -86,7 +86,7 @@ def _moved(written: str, bases: Sequence[str], folders: Folders) -> str:
 def _listed(file: str, root: str, folders: Folders) -> list[str]:
     "The images of a text file with a path on each line."
     paths, bases, fence = [], [os.path.dirname(file), root], _fence(file)
-    for place, line in enumerate(text_lines(file), 1):
+    for place, line in enumerate(folders.lines(file), 1):
         if line := line.replace("\\", "/"):
             with skipping(f"{file}#{place}", folders.report):
                 tries = (path for base in [*bases, os.getcwd()] for path in _as_written(base, line, fence, folders))
@@ -94,9 +94,19 @@ def _listed(file: str, root: str, folders: Folders) -> list[str]:
     return paths
 
 
+def _split_paths(file: str, root: str, paths: list[str], folders: Folders) -> dict[str, list[str]]:
+    "What each of `paths` may stand for, best first."
+    found = {written: _as_written(root, written, _fence(file), folders) for written in paths}
+    climbing, inside = [written for written in paths if written.startswith("../")], os.path.join(root, "")
+    first = next((found[written][0] for written in climbing if found[written]), "")
+    if first.startswith(inside):
+        found |= {written: [path for path in found[written] if path.startswith(inside)] for written in climbing}
+    return found
+
+
 def _split_images(file: str, root: str, splits: list[tuple[str, str]], folders: Folders) -> list[tuple[str, str]]:
     report, images, taken = folders.report, list[tuple[str, str]](), list[str]()
-    found = {written: _as_written(root, written, _fence(file), folders) for _, written in splits}
+    found = _split_paths(file, root, [written for _, written in splits], folders)
     for key, written in splits:
         with skipping(f"{file}#{key}", report):
             path = found[written][0] if found[written] else _moved(written, [root, os.path.dirname(file)], folders)
@@ -109,7 +119,7 @@ def _split_images(file: str, root: str, splits: list[tuple[str, str]], folders: 
                 why = f"{found[written][1]} fits too" if found[written] else "it is missing as it is written"
                 report.repair(f"{file}#{key}", f"{written!r} is taken to be {path}; {why}", advisory=True)
             taken.append(path)
-            paths = folders.files(path, IMAGE_SUFFIXES) if is_folder(path) else _listed(path, root, folders)
+            paths = folders.files(path, IMAGE_SUFFIXES) if folders.is_folder(path) else _listed(path, root, folders)
             if not paths:
                 raise DataError(f"{written!r} holds no image")
             images += [(each, key) for each in paths]
@@ -118,7 +128,7 @@ def _split_images(file: str, root: str, splits: list[tuple[str, str]], folders: 
 # %% ../../../../nbs/api/detection/formats/09_yolo_sets.ipynb #d952e506
 def _from_yaml(file: str, folders: Folders) -> YoloSet:
     try:
-        settings: Any = yaml.load(Source(file).text(), yaml.BaseLoader)
+        settings: Any = yaml.load(folders.text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise DataError("not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from error
@@ -142,6 +152,9 @@ def _from_yaml(file: str, folders: Folders) -> YoloSet:
     shape, mirror = ([int(number(each)) for each in settings.get(key, [])] for key in ("kpt_shape", "flip_idx"))
     if shape and (len(shape) != 2 or shape[1] not in (2, 3)):
         raise DataError("`kpt_shape` must be the number of keypoints, and then 2 or 3")
+    if mirror and sorted(mirror) != list(range(shape[0] if shape else len(mirror))):
+        folders.report.repair(file, "`flip_idx` does not name each keypoint once, and is not used")
+        mirror = []
     pairs = names.items() if isinstance(names, dict) else enumerate(names)
     classes = {int(number(i)): class_name(name) for i, name in pairs}
     return YoloSet(classes, _split_images(file, root, splits, folders), shape, mirror)
@@ -151,11 +164,15 @@ def _darknet_splits(folder: str, folders: Folders) -> dict[str, str]:
     lists = {path: split_name(stem_of(path)) for path in folders.files(folder, (".txt",), recurse=False)}
     for file in folders.files(folder, (".data",), recurse=False):
         with skipping(file, Report()):  # It may be anything
-            for key, _, value in (line.partition("=") for line in text_lines(file)):
+            for key, _, value in (line.partition("=") for line in folders.lines(file)):
                 lists[under(folder, value.replace("\\", "/").rpartition("/")[2])] = split_name(key)
     splits: dict[str, str] = {}
     for path, split in sorted(lists.items(), key=lambda each: each[1] != "train"):  # What is held out wins
-        if split and folders.is_file(path) and any(line.lower().endswith(IMAGE_SUFFIXES) for line in text_lines(path)):
+        if (
+            split
+            and folders.is_file(path)
+            and any(line.lower().endswith(IMAGE_SUFFIXES) for line in folders.lines(path))
+        ):
             splits |= dict.fromkeys(_listed(path, folder, folders), split)
     return splits
 
@@ -165,7 +182,7 @@ def yolo_set(file: str, folders: Folders) -> YoloSet:
     if file.lower().endswith((".yaml", ".yml")):
         return _from_yaml(file, folders)
     has_names = file.lower().endswith(YOLO_NAMES)
-    names = {i: class_name(line) for i, line in enumerate(text_lines(file) if has_names else ()) if line}
+    names = {i: class_name(line) for i, line in enumerate(folders.lines(file) if has_names else ()) if line}
     folder = os.path.dirname(file) if has_names else file
     splits, paths = _darknet_splits(folder, folders), folders.files(folders.root_of(folder), IMAGE_SUFFIXES)
     return YoloSet(names, [(path, splits.get(path, "")) for path in dict.fromkeys([*paths, *splits])])

@@ -1,0 +1,35 @@
+"""What release 0.2 exported under other options predicts as it did, and its runs go on as they began."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from fastai.learner import load_learner
+from fasttransform import Pipeline
+from PIL import Image
+
+from detection.making import painted
+from release import STORED
+
+FOLDER = STORED / "c5ce270-more" / "detection"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["parts", "backbone", "unvalidated", "stock"])
+def test_an_export_predicts_as_it_did(name):
+    learn, photo = load_learner(FOLDER / f"{name}.pkl"), painted(99).image
+    for kind, image in {"colour": photo, "deep": Image.fromarray(photo[..., 0].astype(np.uint16) * 200)}.items():
+        assert np.allclose(learn.predict(image)[1][:3, :15], EXPECTED[name][kind], atol=1e-5)
+    if name != "stock":
+        assert learn.threshold == EXPECTED[name]["threshold"]
+        assert np.allclose(
+            learn.detect(photo, threshold=0, tta=False).scores[:3], np.array(EXPECTED[name]["colour"])[:, 4]
+        )
+
+
+def test_the_transforms_of_a_stock_datasets_work_as_they_did():
+    _, augment, _ = transforms = pickle.loads((FOLDER / "transforms.pkl").read_bytes())
+    image, *targets = Pipeline(transforms, split_idx=1)(painted(8))
+    assert image.shape == (3, 16, 24) and [part.tolist() for part in targets] == EXPECTED["transforms"]
+    assert (augment.augment, augment.flip, augment(painted(8), split_idx=0).size) == ("deim", 0.25, (32, 32))
