@@ -10,7 +10,15 @@ from torch import nn
 from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel
 
 from fastbunch.cli import main
-from fastbunch.music import MusicDataBunch, MusicItem, MusicTransformer, ScoreItem, TokenizeScore, demo_scores, music_learner
+from fastbunch.music import (
+    MusicDataBunch,
+    MusicItem,
+    MusicTransformer,
+    ScoreItem,
+    TokenizeScore,
+    demo_scores,
+    music_learner,
+)
 from fastbunch.music.composing.grammar import Grammar, Place
 from fastbunch.music.composing.predictors import ModelPredictor
 from music.making import item
@@ -157,7 +165,9 @@ def hide_all(batch, vocab):
 def test_a_model_that_sees_its_targets_is_refused(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     for is_decoder in (False, True):
-        BertForMaskedLM(BertConfig(vocab_size=518, is_decoder=is_decoder, **sizes)).save_pretrained(tmp_path / f"{is_decoder}")
+        BertForMaskedLM(BertConfig(vocab_size=518, is_decoder=is_decoder, **sizes)).save_pretrained(
+            tmp_path / f"{is_decoder}"
+        )
     for dls, model in [(loaders(), tmp_path / "False"), (loaders(dl_tfms=list), LooksBothWays(518, 518))]:
         with pytest.raises(ValueError, match="not causal"):
             music_learner(dls, model)

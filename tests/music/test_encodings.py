@@ -29,7 +29,9 @@ FULL = TokenizeScore("remi-full")
 
 
 def score(seed, program=0, velocities=(79,), ticks=120, more=(), **tables):
-    notes = [[at * ticks, length * ticks, pitch, velocities[at % len(velocities)], 0] for at, pitch, length in tune(seed)]
+    notes = [
+        [at * ticks, length * ticks, pitch, velocities[at % len(velocities)], 0] for at, pitch, length in tune(seed)
+    ]
     tracks = [[program, 0], [0, 1]][: 1 + any(note[-1] for note in more)]
     return ScoreItem(np.array([*notes, *more], np.int32), np.array(tracks, np.int32), 480, **tables)
 
@@ -145,5 +147,3 @@ def test_real_bands_and_performances_lose_no_note(reference_data, name):
     back = [FULL.decode(FULL(each)) for each in scores]
     assert dls.vocab == FULL.vocab and list(map(len, back)) == scores.lengths.tolist()
     assert sum(len(each.pedals) for each in back) >= 0.9 * scores.column("pedals")[2].sum() > 0
-
-

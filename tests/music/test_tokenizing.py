@@ -86,8 +86,12 @@ def test_real_files_give_miditoks_ids(reference_data, tmp_path, name, step):
     assert len(scores) == len(files)
     for kind in ("REMI", "TSD"):
         theirs, ours = made(kind), TokenizeScore(kind)
-        assert all(ours(score).tolist() == theirs.encode(score.source).ids for score in scores if not is_set_apart(score))
-        assert all(ours(score).tolist() == theirs.encode(score.to_symusic()).ids for score in filter(is_set_apart, scores))
+        assert all(
+            ours(score).tolist() == theirs.encode(score.source).ids for score in scores if not is_set_apart(score)
+        )
+        assert all(
+            ours(score).tolist() == theirs.encode(score.to_symusic()).ids for score in filter(is_set_apart, scores)
+        )
 
 
 @pytest.mark.parametrize("name", OTHERS)

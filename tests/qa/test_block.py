@@ -111,7 +111,9 @@ def test_a_stock_learner_gives_padding_no_probability():
     dls = loaders(read_qa(squad(range(20))))
     model = QAModel.untrained(len(dls.tokenizer), max_length=64, width=16, depth=1, kinds=True)
     loader = dls.valid.new(bs=2)
-    (_, attention, _), (start, end, _), _ = Learner(dls, model, loss_func=QALoss()).get_preds(dl=loader, with_input=True)
+    (_, attention, _), (start, end, _), _ = Learner(dls, model, loss_func=QALoss()).get_preds(
+        dl=loader, with_input=True
+    )
     assert len({batch[0].shape[1] for batch in loader}) > 1
     assert not (start + end)[attention == 0].any() and torch.allclose(start.sum(1), torch.ones(len(start)))
 

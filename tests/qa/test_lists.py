@@ -70,7 +70,9 @@ def test_a_prepared_set_brings_its_tokens(tmp_path, monkeypatch):
 def test_a_patched_list_keeps_the_tokens_of_shared_passages(changed, tmp_path, monkeypatch):
     items = read_qa(write_json(tmp_path / "rows.json", [*ROWS, *coqa()["data"]]))[1:][::-1]
     dls, seen, encode = bunch(items), [], WordCache.__call__
-    others = [QAItem("Who?", "Bram sold it.", "Bram") if at % 2 else replace(items[at], question="Why?") for at in changed]
+    others = [
+        QAItem("Who?", "Bram sold it.", "Bram") if at % 2 else replace(items[at], question="Why?") for at in changed
+    ]
     expected = [others[changed.index(at)] if at in changed else item for at, item in enumerate(items)]
     rows = rows_of(dls.test_dl(expected))
     monkeypatch.setattr(WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts))

@@ -192,7 +192,11 @@ def test_a_reference_that_cannot_be_placed_is_scored_but_not_trained_on():
         (row("a mill by a mill", ("mill", 9)), Answer("mill", 12, 16), "occurs 2 times; took the likeliest place"),
         (row("a millpond, a mill", ("mill", None)), Answer("mill", 14, 18), "occurs 2 times"),
         (row("The Old\r\nMill", ("old\nmill", 4)), Answer("Old\r\nMill", 4, 13), "likeliest place"),
-        (row("阿达建了磨坊。后来阿达卖掉了它", ("阿达", None), question="谁卖掉了它"), Answer("阿达", 9, 11), "likeliest"),
+        (
+            row("阿达建了磨坊。后来阿达卖掉了它", ("阿达", None), question="谁卖掉了它"),
+            Answer("阿达", 9, 11),
+            "likeliest",
+        ),
         (row("a mill", ("mill", "two")), Answer("mill", 2, 6), "whole number"),
         (row("a mill", ("barn", 2)), Answer("barn"), "'barn' is not in the passage; it is not trained on"),
     ],

@@ -225,7 +225,9 @@ def test_what_cannot_work_is_refused():
         bunch(coqa(), item_tfms=lambda item: np.zeros(2)).one_batch()
 
 
-@pytest.mark.parametrize(("max_length", "stride"), [(32, 10), (128, 42), (133, 44), (134, 44), (163, 54), (164, 128), (384, 128)])
+@pytest.mark.parametrize(
+    ("max_length", "stride"), [(32, 10), (128, 42), (133, 44), (134, 44), (163, 54), (164, 128), (384, 128)]
+)
 def test_the_default_stride_gives_way_only_where_it_cannot_fit(max_length, stride):
     item = asking(STORY * 30, "1784")
     dls = QADataBunch.from_source([item], tokenizer=tokenizer(), max_length=max_length, valid_pct=0)
