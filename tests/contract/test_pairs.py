@@ -45,7 +45,7 @@ def words():
 
 PAIRS = {
     "image to ink": lambda: ((ImageBlock, strokes.StrokeBlock), (pictures(), inks())),
-    "screenshot to ink": lambda: ((rendered.RenderedTextBlock(width=64), strokes.StrokeBlock), (captions(), inks())),
+    "screenshot to ink": lambda: ((rendered.RenderedTextBlock, strokes.StrokeBlock), (captions(), inks())),
     "text to music": lambda: ((words(), music.MusicBlock), (captions(), tunes())),
     "music to music": lambda: ((music.MusicBlock, music.MusicBlock), (tunes(), tunes(1))),
     "ink to text": lambda: ((strokes.StrokeBlock, words()), (inks(), captions())),
@@ -113,7 +113,7 @@ def test_two_music_blocks_move_together_and_keep_their_own_options():
 
 
 def test_get_y_supplies_transcripts():
-    lines = inks()
+    lines = inks()[:4] * 2
     bare = [strokes.StrokeItem(line.offsets, "?") for line in lines]
     supplied = loaders((strokes.StrokeBlock, TransformBlock), (bare, [line.text for line in lines]))
     own = loaders((strokes.StrokeBlock,), (lines,))

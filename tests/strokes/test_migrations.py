@@ -40,7 +40,9 @@ def test_a_run_gets_back_its_batch_size_its_split_and_its_validation_items(tmp_p
     vocab = torch.load(tmp_path / "checkpoint.pt")["facts"]["encoder.vocab"].strip("'")  # Another split has others
     torch.manual_seed(0)
     with quietly():
-        dls = StrokeDataBunch.from_source(FOLDER / "words.json", target="text", valid_pct=0.2, vocab=vocab, device="cpu")
+        dls = StrokeDataBunch.from_source(
+            FOLDER / "words.json", target="text", valid_pct=0.2, vocab=vocab, device="cpu"
+        )
         learn, steps = recognition_learner(dls, StrokeCTC(dls.vocab, width=8, depth=1)), Steps()
         with learn.no_bar(), learn.no_logging():
             learn.fit(3, cbs=[CheckpointCallback(tmp_path, every_steps=2), steps])

@@ -53,8 +53,10 @@ def _pictures(parts: Sequence[Any]) -> list[Any]:
 
 
 def _labels(parts: Sequence[Any]) -> str:
-    labels = [part for part in parts if part is not None and not _is_picture(part)]
-    return ", ".join(str(label.tolist() if isinstance(label, torch.Tensor) else label) for label in labels)
+    labels = [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts if not _is_picture(part)]
+    return ", ".join(
+        f"{label:.4g}" if isinstance(label, float) else str(label) for label in labels if label is not None
+    )
 
 
 @dataclass
