@@ -4,11 +4,12 @@ import copy
 import json
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, Datasets, TfmdDL
 from transformers import DataCollatorForLanguageModeling
 
 from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
@@ -17,6 +18,7 @@ from fastbunch.text import MaskedLMConfig, MaskedTextDataBunch, TextItemList, ma
 
 BS, BLOCK_SIZE = 64, 512
 TOKENIZER = "FacebookAI/roberta-base"
+PRETRAINED = "distilbert/distilbert-base-uncased"
 
 
 def prepare(data: Path, scratch: Path) -> TextItemList:
@@ -35,6 +37,7 @@ def speed(items: TextItemList, device: str, rounds: int) -> list[bool]:
         *_masking(rows[:BS], tokenizer, rounds),
         *_batches(dls, rows[: 8 * BS], device, rounds),
         *_isolated(repeated, dls, rounds),
+        *_item_transform(items, tokenizer, device, rounds),
         *_step(items, tokenizer, device, rounds),
     ]
 
@@ -87,6 +90,26 @@ def _isolated(items: TextItemList, plain: MaskedTextDataBunch, rounds: int) -> l
     return met
 
 
+def _item_transform(items: TextItemList, tokenizer: object, device: str, rounds: int) -> list[bool]:
+    """An epoch with a transform that does nothing, against fastai's loader with a tensor ready for each document."""
+    options = {"tokenizer": tokenizer, "bs": BS, "valid_pct": 0, "device": device}
+    ours = MaskedTextDataBunch.from_source(items, item_tfms=lambda item: item, **options).train
+    tensors, loading = list(torch.zeros(ours.n, ours.block_size, dtype=torch.int64)), {"bs": BS, "num_workers": 0}
+    stock = TfmdDL(Datasets(tensors), shuffle=True, after_item=lambda item: item, device=device, **loading)
+    bare = TfmdDL([(each,) for each in tensors], shuffle=True, device=device, **loading)
+
+    def epoch(loader: TfmdDL) -> int:
+        count_elements(loader)
+        return loader.n
+
+    contenders = {
+        "item_tfms=lambda item: item": partial(epoch, ours),
+        "TfmdDL, with the same transform": partial(epoch, stock),
+        "TfmdDL over a list, with no transform": partial(epoch, bare),
+    }
+    return compare("A user's item transform", "documents", contenders, {"TfmdDL, with the same transform": 1}, rounds)
+
+
 def _step(
     items: TextItemList, tokenizer: object, device: str, rounds: int, bs: int = 16, width: int = 128
 ) -> list[bool]:
@@ -133,8 +156,28 @@ def tokens_a_word(udhr: Path) -> None:
         print(f"{name}: {len(tokenizer.tokenize(texts[name])) / len(texts[name].split()):.2f}")
 
 
+def pretrained(xquad: Path, device: str) -> list[bool]:
+    """Whether fastai's two schedules improve a pretrained model, on Wikipedia, which it knows well already."""
+    print(f"\nPerplexity of {PRETRAINED} on held-out passages of XQuAD, after training at the default rates")
+    articles = json.loads(xquad.read_text("utf-8"))["data"][:14]
+    passages = [paragraph["context"] for article in articles for paragraph in article["paragraphs"]]
+    options = {"tokenizer": PRETRAINED, "bs": 4, "block_size": 64, "valid_pct": 0.35, "device": device}
+    dls, met = MaskedTextDataBunch.from_source(passages, **options), []
+    for schedule in ("fine_tune", "fit_one_cycle"):
+        torch.manual_seed(0)
+        learn = mlm_learner(dls, PRETRAINED)
+        with learn.no_bar(), learn.no_logging():
+            before = learn.validate()[1]
+            getattr(learn, schedule)(1)
+        after = learn.final_record[2]
+        print(f"{schedule}(1), {len(dls.train)} steps an epoch: {before:.2f} to {after:.2f}: {verdict(after < before)}")
+        met.append(after < before)
+    return met
+
+
 def learning(items: TextItemList, device: str, seconds: int = 90) -> list[bool]:
-    tokens_a_word(Path(os.environ["FASTBUNCH_TEST_DATA"], "rendered", "udhr.json"))
+    data = Path(os.environ["FASTBUNCH_TEST_DATA"])
+    tokens_a_word(data / "rendered" / "udhr.json")
     print(f"\nMasked loss on held-out paragraphs after {seconds} seconds of training from nothing, on one core")
     torch.manual_seed(0)
     dls = MaskedTextDataBunch.from_source(items, bs=16, block_size=64, vocab_size=4096, device=device)
@@ -143,4 +186,4 @@ def learning(items: TextItemList, device: str, seconds: int = 90) -> list[bool]:
         epochs, loss = fit_for(learn, seconds)
     unigram = unigram_loss(dls)
     print(f"{loss:.3f} after {epochs:.1f} epochs; unigram {unigram:.3f}: {verdict(loss < unigram)}", flush=True)
-    return [loss < unigram]
+    return [loss < unigram, *pretrained(data / "text" / "xquad.en.json", device)]

@@ -1,9 +1,11 @@
+import copy
 import math
 from dataclasses import replace
 
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.learner import load_learner
 from safetensors.torch import save_file
 from torch import nn
 from transformers import (
@@ -17,7 +19,7 @@ from transformers import (
 
 from fastbunch import DataError
 from fastbunch.cli import main
-from fastbunch.text import MaskedLM, MaskedLMConfig, mlm_learner
+from fastbunch.text import MaskedLM, MaskedLMConfig, MaskedTextDataBunch, commands, mlm_learner
 from text.making import documents, loaders, tiny, tokenizer_of
 
 
@@ -183,3 +185,29 @@ def test_roberta_keeps_what_it_knows(published):
     name = "FacebookAI/roberta-base"
     learn = mlm_learner(loaders(tokenizer=published(name)), name)
     assert learn.fill("The capital of France is <mask>.").text == "The capital of France is Paris."
+
+
+@pytest.mark.parametrize("kind", ["ours", DistilBertConfig])
+def test_freezing_leaves_only_the_head_to_train(kind):
+    dls = loaders()
+    sizes = {"vocab_size": len(dls.tokenizer), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    learn = mlm_learner(dls, tiny() if kind == "ours" else AutoModelForMaskedLM.from_config(kind(**sizes)))
+    before, trainable = copy.deepcopy(learn.model), [each.requires_grad for each in learn.model.parameters()]
+    learn.freeze()
+    learn.fit(1)
+    assert same_weights(learn.model.encoder, before.encoder) and not same_weights(learn.model, before)
+    learn.unfreeze()
+    learn.fit(1)
+    assert not same_weights(learn.model.encoder, before.encoder)
+    assert [each.requires_grad for each in learn.model.parameters()] == trainable
+
+
+def test_the_command_line_has_pythons_defaults_and_counts_steps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(commands, "_STEPS", 12)
+    (tmp_path / "a.txt").write_text("\n\n".join(documents(30)))
+    for out, flags in [("new", ["--width", "16", "--depth", "1"]), ("again", ["--model", "new/encoder"])]:
+        assert main(["train", "text", "a.txt", "--out", out, *flags]) == 0
+    assert [len((tmp_path / out / "metrics.csv").read_text().splitlines()) - 1 for out in ("new", "again")] == [12, 10]
+    theirs, ours = load_learner("new/model.pkl").dls, MaskedTextDataBunch.from_source("a.txt")
+    assert len({(each.bs, each.block_size, each.collator.block.vocab_size) for each in (theirs, ours)}) == 1

@@ -15,7 +15,8 @@ import torch
 from ..core.io.options import check_count
 from ..core.io.paths import absolute, is_file
 from ..core.io.report import naming
-from ..core.train.commands import Run, save_preview
+from ..core.train.commands import save_preview
+from ..core.train.run import Run
 from ..language import commands as language
 from ..language.formats import SUFFIXES
 from ..language.item import TextItem
@@ -24,8 +25,10 @@ from ..language.tokenizers import load_tokenizer
 from ..language.tokens import token_column
 from ..language.vocabulary import vocabulary_of
 from .block import MaskedTextDataBunch
+from .collator import BLOCK_SIZE
 from .learner import MaskedLMLearner, mlm_learner
 from .reference import reference_lr, reference_model
+from .transforms import VOCAB_SIZE
 
 # %% ../../../nbs/api/text/15_commands.ipynb #6215d870
 read, describe, WANTED = language.read, language.describe, language.WANTED
@@ -41,6 +44,9 @@ def prepare(
         token_column(items, vocabulary_of(load_tokenizer(tokenizer)))
 
 # %% ../../../nbs/api/text/15_commands.ipynb #07d4d75a
+_STEPS, _MOST_PRETRAINED_EPOCHS = 500, 10
+
+
 def _save_sample(learn: MaskedLMLearner, path: Path) -> Path:
     loader = (learn.dls.valid if len(learn.dls.valid) else learn.dls.train).new(bs=3)
     batch = loader.one_batch()
@@ -55,12 +61,12 @@ def train(
     read: Callable[[], TextItemList],  # Called once the options are known to be good
     run: Run,
     *,
-    epochs: int = 5,  # passes over the data
-    bs: int = 16,  # rows in a batch
+    epochs: int | None = None,  # passes over the data; enough for 500 steps if left out, but at most 10 with --model
+    bs: int = 64,  # rows in a batch
     model: str | None = None,  # a hub name or a folder to start from; a new small RoBERTa if left out
     tokenizer: str | None = None,  # a hub name or a folder; that of --model, or else a new one, if left out
-    vocab_size: int = 4096,  # the most tokens of a new tokenizer
-    block_size: int = 64,  # tokens in a row
+    vocab_size: int = VOCAB_SIZE,  # the most tokens of a new tokenizer
+    block_size: int = BLOCK_SIZE,  # tokens in a row
     packed: bool = True,  # join documents into full rows
     isolate: bool = False,  # let a packed document attend only to itself
     masking_prob: float = 0.15,  # the chance that a token is selected
@@ -90,6 +96,9 @@ def train(
     )
     learn = mlm_learner(dls, model or reference_model(dls, width=width, depth=depth))
     learn.lr = lr or (learn.lr if model else reference_lr(width))
+    if epochs is None:
+        enough = run.epochs(dls, None, _STEPS)
+        epochs = min(enough, _MOST_PRETRAINED_EPOCHS) if model else enough
     written = run.fit(learn, epochs, "documents")
     return [*written, learn.save_pretrained(run.out / "encoder"), _save_sample(learn, run.out / "sample.png")]
 

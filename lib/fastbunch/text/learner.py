@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from ..core.data.plans import IGNORE
-from ..core.io.files import FilePath
+from ..core.io.files import FilePath, atomic_folder
 from ..core.io.options import check_count
 from ..core.train.learner import BunchLearner
 from ..core.train.metrics import Perplexity, TokenAccuracy, TokenLoss
@@ -136,10 +136,9 @@ class MaskedLMLearner(BunchLearner):
             raise TypeError(
                 f"Only transformers' models can be saved this way; use `export` for a {type(model).__name__}"
             )
-        path.mkdir(parents=True, exist_ok=True)
-        with quiet_transformers():
-            model.network.save_pretrained(path)
-            tokenizer_for(model.network, self.dls.tokenizer, self.dls.block_size).save_pretrained(path)
+        with quiet_transformers(), atomic_folder(path) as draft:
+            model.network.save_pretrained(draft)
+            tokenizer_for(model.network, self.dls.tokenizer, self.dls.block_size).save_pretrained(draft)
         return path
 
 # %% ../../../nbs/api/text/14_learner.ipynb #d6161f4e
@@ -208,6 +207,7 @@ def mlm_learner(
     callbacks = list(L(learner_options.pop("cbs", None)))
     if isinstance(model, MaskedLM):
         _check_fit(model, dls)
-        options |= {"splitter": MaskedLM.parameter_groups, "train_bn": False}
+        if "splitter" not in learner_options:  # With `train_bn`, a frozen encoder's layer norms would go on training
+            options |= {"splitter": MaskedLM.parameter_groups, "train_bn": False}
         callbacks += [SelectedOnlyCallback(), GradientClip(1.0)]
     return MaskedLMLearner(dls, model, cbs=callbacks, **options | learner_options)

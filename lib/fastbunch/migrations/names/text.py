@@ -15,10 +15,8 @@ MOVES = {
         **_IN_BOTH,
         "text.item": "language.item",
         "text.readers": "language.readers",
-        "text.tokenizers": "language.tokenizers",
         "text.transforms:ToTextItem": "language.transforms",
         "text.transforms:as_text_item": "language.transforms",
-        "text.vocabulary": "language.vocabulary",
     },
     2: _IN_BOTH,
 }
