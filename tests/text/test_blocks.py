@@ -62,7 +62,9 @@ def test_masking_before_tokenising_is_explained():
 @pytest.mark.parametrize("order", [7, 20])
 def test_a_transform_of_ids_that_changes_nothing_changes_no_batch(bpe, options, order):
     block = MaskedTextBlock(tokenizer=bpe, block_size=16, **options)
-    assert same_batches(declared(block, item_tfms=Transform(lambda ids: ids.clone(), order=order)).valid, declared(block).valid)
+    assert same_batches(
+        declared(block, item_tfms=Transform(lambda ids: ids.clone(), order=order)).valid, declared(block).valid
+    )
 
 
 def test_a_transform_can_change_the_ids_or_the_labels(bpe):
@@ -91,7 +93,9 @@ def test_one_document_gets_the_masks_that_the_loader_gives_it(any_tokenizer):
 
 
 def test_an_input_is_each_whole_document_unmasked(any_tokenizer):
-    texts = [" ".join(documents(number + 20)[number:]) if number % 9 == 0 else documents(40)[number] for number in range(40)]
+    texts = [
+        " ".join(documents(number + 20)[number:]) if number % 9 == 0 else documents(40)[number] for number in range(40)
+    ]
     with warnings.catch_warnings(action="error", category=UserWarning):
         dls = declared(MaskedTextBlock(tokenizer=any_tokenizer), RegressionBlock, source=texts, get_y=texts.index)
     assert dls.n_inp == 2 and len(any_tokenizer.encode(texts[0])) > 128
@@ -104,7 +108,9 @@ def test_an_input_is_each_whole_document_unmasked(any_tokenizer):
 @pytest.mark.parametrize("by_transform", [False, True])
 def test_masks_that_are_asked_for_augment_an_input_in_training_only(bpe, by_transform):
     block = MaskedTextBlock(tokenizer=bpe, masking_prob=None if by_transform else 0.5)
-    dls = declared(block, CategoryBlock, get_y=has_cat, item_tfms=MaskTokens(masking_prob=0.5) if by_transform else None)
+    dls = declared(
+        block, CategoryBlock, get_y=has_cat, item_tfms=MaskTokens(masking_prob=0.5) if by_transform else None
+    )
     shares = [(torch.cat([ids[seen == 1] for ids, seen, _ in each]) == 4).float().mean() for each in dls.loaders]
     assert shares == [pytest.approx(0.38, abs=0.06), 0]
     assert dls.train.do_item(0)[1] == dls.train_ds[0][1]

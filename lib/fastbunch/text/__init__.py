@@ -43,4 +43,4 @@ _all_ = [
     "read_text",
 ]
 
-link_old_modules(__name__)
+link_old_modules("fastbunch.text")
