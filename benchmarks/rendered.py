@@ -1,5 +1,6 @@
 """Rendered text: three English books from Project Gutenberg, and XQuAD's Arabic and Hindi paragraphs."""
 
+import copy
 import cProfile
 import io
 import json
@@ -29,6 +30,7 @@ from fastbunch.rendered import (
     RenderedTextDataBunch,
     RenderText,
     Tokens,
+    demo_items,
     original_layout,
     read_text,
     rendered_learner,
@@ -234,6 +236,21 @@ LEARNERS = {
 }
 
 
+def tuning(pretrained: object, items: object, device: str, options: dict) -> list[bool]:
+    """Whether the default rates improve `pretrained` on other text."""
+    dls = RenderedTextDataBunch.from_source(items, bs=BS, tokenizer=pretrained.dls.tokenizer, device=device, **options)
+    met = []
+    for method in "fine_tune", "fit_one_cycle":
+        learn = rendered_learner(dls, copy.deepcopy(pretrained.model))
+        with one_core(), learn.no_bar(), learn.no_logging():
+            before = learn.validate()[0]
+            getattr(learn, method)(1)
+            after = learn.validate()[0]
+        met.append(after < before)
+        print(f"  {method} on Python's reference: {before:.3f} to {after:.3f}: {verdict(met[-1])}", flush=True)
+    return met
+
+
 def learning(texts: dict[str, list[str]], device: str, seconds: int = 100) -> list[bool]:
     print(f"\nLosses on held-out English after {seconds} seconds of training from nothing, on one core")
     items = _passages(texts["English"], 2000)
@@ -252,4 +269,5 @@ def learning(texts: dict[str, list[str]], device: str, seconds: int = 100) -> li
         losses = f"pixels {pixels_before:.3f} to {pixels:.3f}, text {text_before:.3f} to {text:.3f}"
         print(f"{name}, {epochs:.1f} epochs: {losses}: {verdict(met[-2])}")
         print(f"  text with its own screenshot {own:.3f}, with another's {swapped:.3f}: {verdict(met[-1])}", flush=True)
+        met += tuning(learn, demo_items()[:200], device, options)
     return met

@@ -16,6 +16,7 @@ from fastbunch.rendered import (
     Augment,
     Masking,
     Patches,
+    RenderedTextDataBunch,
     RenderText,
     ScreenshotLoss,
     Tokens,
@@ -114,6 +115,21 @@ def test_reconstruct_shows_the_masked_input_and_repaints_only_what_was_hidden():
     assert given.text == "the cat sat" and result.text != given.text and len(result.show()) == 2
     assert given.pixels[given.hidden].min() == 255 > predicted.pixels[given.hidden].min()
     assert np.array_equal(given.pixels[~given.hidden], predicted.pixels[~given.hidden])
+
+
+def test_fine_tune_at_its_default_rate_improves_trained_weights():
+    torch.manual_seed(0)
+    first = loaders(documents(60), bs=16)
+    trained = rendered_learner(first, tiny(first), lr=2e-2)
+    with trained.no_bar(), trained.no_logging():
+        trained.fit_one_cycle(4)
+    others = [text.replace("the", "this") for text in documents(90)[60:]]
+    dls = RenderedTextDataBunch.from_source(others, width=128, tokenizer=first.tokenizer, valid_pct=0.3, bs=16)
+    learn = rendered_learner(dls, trained.model)
+    with learn.no_bar(), learn.no_logging():
+        before = learn.validate()[0]
+        learn.fine_tune(1)
+        assert learn.validate()[0] < before and max(learn.recorder.lrs) <= 1e-4
 
 
 def test_an_export_carries_its_fonts(tmp_path):

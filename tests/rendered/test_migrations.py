@@ -76,3 +76,26 @@ def test_a_run_without_end_tokens_resumes_to_the_same_end_however_often(tmp_path
     (tmp_path / "checkpoint.previous.pt").replace(tmp_path / "checkpoint.pt")
     again, second = resumed(tmp_path)
     assert first > second and figures == again == pytest.approx(EXPECTED["run"], rel=1e-4)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3], ids=["first stage", "second stage"])
+def test_an_earlier_fine_tune_goes_on_at_fastais_rate(tmp_path, n_steps):
+    class Stop(Steps):
+        def before_batch(self):
+            if self.training and self.taken == n_steps:
+                raise KeyboardInterrupt
+
+    def tuned(folder, *rate, cbs=()):
+        torch.manual_seed(0)
+        dls = loaders(documents(4), mode="pixels", tokens=Tokens(overflow="drop"), bs=2)
+        learn = rendered_learner(dls, tiny(dls), cbs=[CheckpointCallback(folder, every_steps=1), *cbs])
+        with learn.no_bar(), learn.no_logging():
+            learn.fine_tune(1, *rate)
+            return learn.validate()[0]
+
+    with pytest.raises(KeyboardInterrupt):
+        tuned(tmp_path, 2e-3, cbs=[Stop()])
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    del saved["facts"]["the block's transforms"]  # Format 1 had no such fact
+    torch.save(saved | {"version": 1}, tmp_path / "checkpoint.pt")
+    assert tuned(tmp_path) == pytest.approx(tuned(tmp_path / "whole", 2e-3), rel=1e-6)

@@ -10,10 +10,12 @@ __all__ = ['FIRST_RELEASE', 'FormerRenderText', 'FirstShaper', 'FirstRenderText'
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
 from fastai.torch_core import TensorImageBW
 from fasttransform import Transform
@@ -151,6 +153,19 @@ def _settings_then(block: RenderedTextBlock, facts: Facts) -> Settings:
     return replace(settings, font=_with_default_axes(settings.font), augment=augment, tokens=tokens)
 
 
+_FASTAI_TUNING_LR = 2e-3
+
+
+def _scaled(schedule: Any, factor: float, share: float) -> Any:
+    return factor * schedule(share)
+
+
+def _tune_as_before(learn: Learner) -> None:
+    factor, learn.tuning_lr = _FASTAI_TUNING_LR / learn.tuning_lr, _FASTAI_TUNING_LR
+    for scheduler in (each for each in learn.cbs if isinstance(each, ParamScheduler)):
+        scheduler.scheds["lr"] = partial(_scaled, scheduler.scheds["lr"], factor)
+
+
 def train_defaults(facts: Facts) -> dict[str, Any]:
     "The defaults that the flags of `fastbunch train rendered` had."
     trim = facts.get("--trim", facts.get("settings.patches.trim")) == "True"
@@ -166,6 +181,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Learner) -> None:
     settings = _settings_then(train.collator.block, facts)
     if facts.get("--width") == "None":  # Its default is now a value; `settings.width` is compared below
         del facts["--width"]
+    if getattr(learn, "tuning_lr", None):
+        _tune_as_before(learn)
     fallbacks = None
     for loader in learn.dls.loaders:
         if transform := draw_as_before(loader.collator, settings, is_first_release):

@@ -48,5 +48,5 @@ _all_ = [
     "rendered_learner",
 ]
 
-# %% ../../../nbs/api/rendered/00_package.ipynb #02bde407
-link_old_modules(__name__)
+# %% ../../../nbs/api/rendered/00_package.ipynb #48741d24
+link_old_modules("fastbunch.rendered")

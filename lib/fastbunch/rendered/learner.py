@@ -120,16 +120,40 @@ def _reconstructions(model: nn.Module, dl: PlannedDL, batch: Batch) -> list[Reco
         shot.pixels = np.where(shot.hidden, np.uint8(255), shot.pixels)
     return list(map(Reconstruction, given, predicted))
 
-# %% ../../../nbs/api/rendered/15_learner.ipynb #0aadbd3f
+# %% ../../../nbs/api/rendered/15_learner.ipynb #4fd7326d
 class RenderedLearner(BunchLearner):
     "A `Learner` that can reconstruct a screenshot."
 
     pipeline = "rendered"
+    tuning_lr: float | None = None  # The rate that `fine_tune` has chosen, while it runs
 
     def __init__(self, dls: Any, model: nn.Module, **options: Any) -> None:
         super().__init__(dls, model, **options)
         if hasattr(self, "recorder") and type(self.loss_func) is ScreenshotLoss:
             self.recorder.__dict__["loss"] = _BothLosses()
+
+    def fine_tune(
+        self,
+        epochs: int,  # After the first stage
+        base_lr: float | None = None,  # If left out, a tenth of `lr`, and less for a large model
+        freeze_epochs: int = 1,  # Of the first stage
+        lr_mult: float = 100,  # As in fastai
+        pct_start: float = 0.3,  # As in fastai
+        div: float = 5.0,  # As in fastai
+        **options: Any,  # For `fit_one_cycle`
+    ) -> None:
+        "As fastai's `fine_tune`. Its rate of 2e-3 is meant for a new head, and would undo what these models know."
+        if base_lr is not None:
+            return super().fine_tune(epochs, base_lr, freeze_epochs, lr_mult, pct_start, div, **options)
+        self.tuning_lr = min(self.lr / 10, 0.5 * sum(each.numel() for each in self.model.parameters()) ** -0.5)
+        try:
+            self.freeze()
+            self.fit_one_cycle(freeze_epochs, slice(self.tuning_lr), pct_start=0.99, **options)
+            self.unfreeze()
+            rates = slice(self.tuning_lr / 2 / lr_mult, self.tuning_lr / 2)
+            self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **options)
+        finally:
+            self.tuning_lr = None
 
     def reconstruct(
         self,
