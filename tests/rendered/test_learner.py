@@ -129,7 +129,7 @@ def test_fine_tune_at_its_default_rate_improves_trained_weights():
     with learn.no_bar(), learn.no_logging():
         before = learn.validate()[0]
         learn.fine_tune(1)
-        assert learn.validate()[0] < before and max(learn.recorder.lrs) <= 1e-4
+        assert max(learn.recorder.lrs) <= 1e-4 and learn.validate()[0] < before
 
 
 def test_an_export_carries_its_fonts(tmp_path):
