@@ -52,5 +52,5 @@ _all_ = [
     "writer_splitter",
 ]
 
-# %% ../../../nbs/api/strokes/00_package.ipynb #3bb8b274
-link_old_modules(__name__)
+# %% ../../../nbs/api/strokes/00_package.ipynb #a6c0f184
+link_old_modules("fastbunch.strokes")
