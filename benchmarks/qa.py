@@ -171,10 +171,12 @@ def reproduces(folder: Path, name: str, device: str) -> bool:
 
 
 def improves(folder: Path, method: str, device: str) -> bool:
-    """Whether one epoch of `method` at its default rates improves a model of SQuAD 1.1 on held-out SQuAD 2.0 passages."""
+    """Whether one epoch of `method` at its default rates improves a model of SQuAD 1.1 on SQuAD 2.0."""
     torch.manual_seed(0)
-    source, options = folder / "squad2-dev-normans.json", {"bs": 8, "valid_pct": 0.25, "device": device}
-    learn = qa_learner(QADataBunch.from_source(source, tokenizer=PRETRAINED, **options), PRETRAINED)
+    items = read_qa(folder / "squad2-dev-normans.json")
+    short = items[[len(item.passage) < 520 for item in items]]  # To be quick on a CPU
+    dls = QADataBunch.from_source(short, tokenizer=PRETRAINED, bs=8, valid_pct=0.3, device=device)
+    learn = qa_learner(dls, PRETRAINED)
     with learn.no_bar(), learn.no_logging():
         loss, _, f1 = learn.validate()
         getattr(learn, method)(1)

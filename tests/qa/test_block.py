@@ -39,7 +39,8 @@ FRAME = pd.DataFrame(
 
 def loaders(source, *others, block=None, **declared):
     blocks = block or QABlock(tokenizer=tokenizer(), **SIZES), *others
-    return DataBlock(blocks, splitter=EndSplitter(0.25), **declared).dataloaders(source, bs=4, device="cpu")
+    dblock = DataBlock(blocks, splitter=EndSplitter(0.25), **declared)
+    return dblock.dataloaders(source, bs=4, device="cpu", group_similar=False)
 
 
 @pytest.mark.parametrize(

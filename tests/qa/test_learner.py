@@ -76,6 +76,25 @@ def test_an_encoder_from_mlm_learner_is_fine_tuned(tmp_path):
     assert fitted(learn, 2).final_record[1] < before
 
 
+def test_default_rates_improve_a_pretrained_model(tmp_path):
+    torch.manual_seed(0)
+    items = [item for item in demo_items() if item.question.startswith("When")]
+    options = {"max_length": 80, "bs": 16, "valid_pct": 0.2}
+    folder = fitted(qa_learner(bunch(items, tokenizer=None, **options))).save_pretrained(tmp_path)
+    for method in ("fine_tune", "fit_one_cycle"):
+        learn = qa_learner(bunch(items, tokenizer=folder, **options), folder)
+        with learn.no_bar(), learn.no_logging():
+            before = learn.validate()[0]
+            getattr(learn, method)(1)
+        assert learn.final_record[1] < before
+
+
+def test_an_export_does_not_name_the_folder_of_its_model(tmp_path):
+    folder = qa_learner(bunch(coqa())).save_pretrained(tmp_path / "private" / "model")
+    qa_learner(bunch(coqa(), tokenizer=folder), folder).export(tmp_path / "model.pkl")
+    assert str(folder).encode() not in (tmp_path / "model.pkl").read_bytes()
+
+
 def test_a_checkpoint_that_lacks_part_of_its_encoder_is_refused(tmp_path):
     transformers.AutoModel.from_config(config()).save_pretrained(tmp_path)
     config(num_hidden_layers=2).save_pretrained(tmp_path)

@@ -39,7 +39,7 @@ def test_a_run_keeps_the_default_stride_that_it_began_with(tmp_path):
 
 def test_a_run_keeps_the_default_batch_size_that_it_began_with(tmp_path):
     shutil.copy(FOLDER / "large_batches.pt", tmp_path / "checkpoint.pt")
-    items, steps = read_qa(squad(range(70))), Steps()
+    items, steps = read_qa(squad(range(110))), Steps()
     dls = QADataBunch.from_source(items, tokenizer=tokenizer(), max_length=64, stride=16)
     learn = qa_learner(dls, QAModel.untrained(len(dls.tokenizer), max_length=64, width=16, depth=1, kinds=True))
     with learn.no_bar():
