@@ -44,4 +44,4 @@ _all_ = [
     "score_answers",
     "write_predictions",
 ]
-link_old_modules(__name__)
+link_old_modules("fastbunch.qa")
