@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from benchmarks import music
 from benchmarks.harness import one_core, verdict
 from fastbunch.music import MusicBlock, read_music
-from fastbunch.rendered import Layout, Patches, RenderedTextBlock
+from fastbunch.rendered import Layout, Patches, RenderedTextBlock, Tokens
 from fastbunch.strokes import StrokeBlock, read_strokes, writer_splitter
 
 NOTO = [f"Noto Sans {script}" for script in ("Arabic", "Hebrew", "Devanagari", "Tamil", "Thai", "Ethiopic", "CJK SC")]
@@ -86,7 +86,12 @@ def languages(data: Path) -> tuple[Any, nn.Module]:
         rows += [(text, language, i >= 0.8 * len(paragraphs)) for i, text in enumerate(paragraphs)]
     blocks = (
         RenderedTextBlock(
-            width=256, height=32, patches=Patches(height=32), layout=Layout(line_height=32), font=["Noto Sans", *NOTO]
+            width=256,
+            height=32,
+            patches=Patches(height=32),
+            layout=Layout(line_height=32),
+            tokens=Tokens(overflow="drop"),
+            font=["Noto Sans", *NOTO],
         ),
         CategoryBlock,
     )

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from fastbunch import dataset_splitter, mix
+from fastbunch import DataError, dataset_splitter, mix
 from fastbunch.cli import main
 from fastbunch.core.data.loading.databunch import validation_loader
 from fastbunch.core.data.loading.passes import Pass
@@ -54,6 +54,15 @@ def test_a_second_source_validates_as_a_split_does(case, marked):
         as_marked(case, [marked / "train", marked / "dev"]),
     )
     assert same_batches(second.valid, own.valid) and same_batches(second.train, own.train)
+
+
+def test_only_the_very_list_that_trains_may_validate_too(case, source):
+    items = case.read(source)
+    with pytest.warns(UserWarning, match="the list that is trained on"):
+        dls = bunch(case, items, valid=items)
+    assert len(dls.train_ds) == len(dls.valid_ds) == len(items)
+    with pytest.raises(DataError, match="Nothing is left to train on"):
+        bunch(case, source, valid=source)
 
 
 def test_groups_stay_on_one_side(case, source):

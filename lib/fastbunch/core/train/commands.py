@@ -21,7 +21,6 @@ from ..data.items import ItemList
 from ..data.loading.databunch import validation_loader
 from ..data.loading.display import show_grid
 from ..io.files import FilePath, atomic_write
-from .run import Run  # noqa: F401
 
 # %% ../../../../nbs/api/core/train/11_commands.ipynb #2b5e771a
 def save_preview(items: Sequence[Any], path: FilePath, *, titles: Sequence[str] | None = None, **options: Any) -> Path:

@@ -21,7 +21,6 @@ class Order:
     MIX_BATCH = -4  # Before the callbacks that look at a batch
     RESIZE_BATCH = -2  # After mixing
     KEEP_BATCH = -1  # Once the batch is final
-    JOIN_PREDS = -1  # Before `get_preds` joins its batches
     MERGE_METRICS = 49  # Before the recorder reads them
     AVERAGE_WEIGHTS = 52  # After the recorder, and before whatever saves the best model
     SHARE_FIGURES = 55  # After a weight average, and before whatever tracks the best score

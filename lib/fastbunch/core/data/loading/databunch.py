@@ -7,6 +7,7 @@ __all__ = ['OTHER_OPTIONS', 'names_split', 'DataBunch', 'validation_loader']
 
 # %% ../../../../../nbs/api/core/data/loading/15_databunch.ipynb #89ad3f6a
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -72,6 +73,9 @@ class DataBunch(DataLoaders):
         refuse_unknown(options, known | option_names(cls.from_source) | OTHER_OPTIONS)
 
         items, second = cls.reader(source, **reading), None
+        if valid is source and isinstance(source, ItemList):  # This is how people check that a model can overfit
+            warnings.warn("valid is the list that is trained on, so its figures say nothing of new data", stacklevel=2)
+            group_similar = False
         if "splitter" in declared:
             options |= {"group_similar": group_similar, "pool_splits": pool_splits}
         else:
