@@ -158,7 +158,7 @@ def test_transposing_before_or_after_tokenising_is_the_same(name):
 
 def test_a_users_transform_can_follow_the_tokenizer():
     def first_ids(ids: torch.Tensor):
-        return ids[:20]
+        return ids[:20] if ids.ndim else ids  # Not the label
 
     block = MusicBlock(tokenizer="remi", transpose_range=(1, 1), transpose_p=1)
     dls = loaders(block, CategoryBlock, items=BAND, get_y=lambda _: "a", item_tfms=Transform(first_ids, order=6))

@@ -95,14 +95,14 @@ def test_the_prompt_comes_back_unharmed(name, tmp_path):
     notes = (piece.notes / [*[piece.ticks_per_quarter / 500] * 2, 1, 1, 1]).tolist()
     assert len(piece) > len(WALTZ) and all(note in notes for note in WALTZ.notes.tolist())
     if name not in ("mmm", "Unigram"):  # MMM adds whole tracks
-        assert sum(note[0] < 1000 for note in notes) == len(WALTZ)
+        next_position = 979 if name == "remi-full" else 1000  # Its grid is finer
+        assert sum(note[0] < next_position for note in notes) == len(WALTZ)
 
 
 def test_a_continuation_follows_an_upbeat_at_once(tmp_path):
     (tmp_path / "a.abc").write_text("X:1\nM:4/4\nL:1/8\nK:C\nG|c8|c8|\n")
     learn, prompt = noisy("remi"), ScoreItem.from_file(tmp_path / "a.abc")
-    learn.model.bias.data[[learn.dls.vocab.stoi[name] for name in ("Bar_None", "Position_0")]] = 20
-    learn.model.bias.data[learn.dls.vocab.stoi["Program_5"]] = 30
+    learn.model.bias.data[learn.dls.vocab.numericalize("Bar_None Position_0 Program_5")] = torch.tensor([20.0, 30, 40])
     piece = learn.generate(prompt, n_tokens=7, seed=0)
     assert (piece.time / piece.ticks_per_quarter).tolist() == [0, 0.5, 4.5, 8.5]
 
