@@ -61,9 +61,8 @@ def _join_groups(learn: Learner, rates_then: str) -> None:
     first_rate = next((np.ravel(cb.scheds["lr"](0))[-1] for cb in schedulers if "lr" in cb.scheds), hypers["lr"])
     if learn.lr == PRETRAINED_LR:
         learn.lr = 10 * PRETRAINED_LR
-        if np.isclose(
-            float(rates_then.split(",")[0].strip("[]")), 10 * first_rate, rtol=1e-4, atol=0
-        ):  # The fit took the default
+        first_rate_then = float(rates_then.split(",")[0].strip("[]"))
+        if np.isclose(first_rate_then, 10 * first_rate, rtol=1e-4, atol=0):  # The fit took the default
             factor = 10.0
     if learn.opt.frozen_idx:
         learn.opt.unfreeze()
@@ -100,11 +99,12 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Learner) -> None:
     if "the block's transforms" in facts:  # It was saved again since
         return
 
-    if facts["transpose_range"] != "None" and collator.find(RandomTranspose):
-        name = collator.find(RandomTranspose).name
-        is_users = not collator.find(RandomTranspose).is_own and collator.alone
-        renamed = {f"{name}.semitones": facts.pop("transpose_range"), f"{name}.p": facts["transpose_p"]}
-        facts |= {} if is_users else renamed
+    if (transpose := collator.find(RandomTranspose)) and (transpose.is_own or not collator.alone):
+        if facts["transpose_range"] != "None":
+            facts[f"{transpose.name}.semitones"] = facts.pop("transpose_range")
+            facts[f"{transpose.name}.p"] = facts["transpose_p"]
+    elif facts["transpose_range"] != "None":  # A user's transform ran beside the loader's own, and now replaces it
+        del facts["transpose_range"]
     del facts["transpose_p"], facts["vocab"]
     if not collator.alone:
         del facts["bptt"]

@@ -161,7 +161,8 @@ class MusicPreloader(MusicOptions, Collator):
     def _agree_on_shifts(self) -> None:
         "One transform serves all music blocks, so it gets the options of whichever has any."
         blocks = self._music_blocks()
-        ranges = {name: {tuple(getattr(each, name) or ()) for each in blocks} - {()} for name in _BIN_OPTIONS}
+        names = "velocity_shifts", "tempo_shifts"
+        ranges = {name: {tuple(getattr(each, name)) for each in blocks if getattr(each, name)} for name in names}
         asked = [block.transposition() for block in blocks if block.asks_to_transpose]
         ranges["transpose_range and transpose_p"] = {(*each.semitones, each.p) for each in asked}
         for name, values in ranges.items():
@@ -257,6 +258,3 @@ class MusicPreloader(MusicOptions, Collator):
         if self.role is Role.TARGET and "targets" in tensors and tensors["targets"].shape == predictions[0].shape:
             return (predictions[0].cpu().masked_fill(tensors["targets"] == IGNORE, IGNORE),)
         return predictions
-
-
-_BIN_OPTIONS = "velocity_shifts", "tempo_shifts"

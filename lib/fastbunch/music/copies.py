@@ -50,11 +50,11 @@ def _features(onsets: np.ndarray, pitches: np.ndarray) -> np.ndarray:
 
 def score_features(score: Score) -> np.ndarray:
     "The features of the pitched notes, or of the drums if there are no others."
-    notes = score.notes
-    if score.tracks[:, 1].any() and not score.is_drum.all():
-        notes = notes[~score.is_drum]
-    order = notes[:, 0].argsort(kind="stable")
-    return _features(notes[order, 0].astype(np.int64), notes[order, 2].astype(np.int64))
+    onsets, pitches = score.time, score.pitch
+    if score.tracks[:, 1].any() and (is_pitched := (score.tracks[:, 1] == 0).take(score.track)).any():
+        onsets, pitches = onsets[is_pitched], pitches[is_pitched]
+    order = onsets.argsort(kind="stable")
+    return _features(onsets.take(order).astype(np.int64), pitches.take(order).astype(np.int64))
 
 
 def token_features(ids: np.ndarray, positions: np.ndarray, vocab: MusicVocab) -> np.ndarray:

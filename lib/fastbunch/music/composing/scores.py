@@ -85,6 +85,14 @@ def _players(score: ScoreItem) -> list[int]:
     return [DRUMS if is_drum else program for program, is_drum in score.tracks.tolist()]
 
 
+def _without_nested(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    "MIDI cannot write one press of a key inside another, and MMM's new tracks know nothing of the prompt's."
+    same_key = (new[:, None, 2] == old[:, 2]) & (new[:, None, 4] == old[:, 4])
+    starts = np.sign(new[:, None, 0] - old[:, 0])
+    ends = np.sign(new[:, None, :2].sum(2) - old[:, :2].sum(1))
+    return new[~(same_key & (starts * ends < 0)).any(1)]
+
+
 def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem, silence: float) -> ScoreItem:
     "`prompt`, with what `whole` has beyond `head`. Those two are decoded from all the ids and from the prompt's."
     ticks = math.lcm(prompt.ticks_per_quarter, whole.ticks_per_quarter)
@@ -100,6 +108,8 @@ def _joined(prompt: ScoreItem, head: ScoreItem, whole: ScoreItem, silence: float
             rows = rows[rows[:, -1] == track][np.count_nonzero(getattr(head, name)[:, -1] == track) :]
             rows[:, -1] = target
             rows[:, 0] = np.maximum(rows[:, 0] - round(silence * ticks), 0)
+            if name == "notes":
+                rows = _without_nested(rows, prompt.notes)
             tables[name].append(rows)
             players += [player] * (len(rows) > 0 and target == len(players))
     added = np.array([[max(player, 0), player == DRUMS] for player in players[len(prompt.tracks) :]], np.int32)

@@ -46,7 +46,7 @@ def _record_of(vector: torch.Tensor, tokenizer: ScoreTokenizer) -> Record:
 
 # %% ../../../../nbs/api/music/tokenizing/07_packs.ipynb #f21fa819
 SEMITONES, VELOCITY_BINS, TEMPO_BINS = range(3)  # The columns of `shifts`
-_LATEST_REWRITTEN: WeakKeyDictionary[Store, dict[tuple[int, ...], Record]] = WeakKeyDictionary()
+_LATEST_REWRITTEN: WeakKeyDictionary[Store, tuple[dict[tuple[int, ...], int], ItemList]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -79,16 +79,15 @@ class ShiftedPieces:
         record = self.items._store.record(self.items._rows[index])
         if record["failure"]:
             warnings.warn(f"The tokenizer fails on {record['failure']}", DataWarning, stacklevel=2)
-        ids = torch.tensor(self._shifted_ids(record, self.shifts[index]), dtype=torch.int64).as_subclass(ScoreIds)
+        table = shift_tables(self.tokenizer.lexicon, self.shifts[[index]])[0] if self.shifts[index].any() else None
+        ids = torch.tensor(self._shifted_ids(record, table), dtype=torch.int64).as_subclass(ScoreIds)
         ids.tokenizer, ids.runs = self.tokenizer, record["runs"]
         return ids
 
-    def _shifted_ids(self, record: Record, shift: np.ndarray) -> np.ndarray:
+    def _shifted_ids(self, record: Record, table: np.ndarray | None) -> np.ndarray:
         assert self.tokenizer is not None
         ids = record["ids"][1 : None if self.tokenizer.eos_idx is None else -1]
-        if not shift.any():
-            return ids
-        return shifted(ids, record["runs"], shift_tables(self.tokenizer.lexicon, shift[None])[0], self.tokenizer)
+        return ids if table is None else shifted(ids, record["runs"], table, self.tokenizer)
 
     def moved(self, column: int, amounts: np.ndarray) -> Self:
         "These pieces with `amounts` added to one column of their shifts."
@@ -110,11 +109,16 @@ class ShiftedPieces:
         if self.tokenizer is None or shifts_by_table(self.tokenizer) or not self.shifts.any():
             return self.items, self.shifts
         store, keys = self.items._store, list(map(tuple, np.c_[self.items._rows, self.shifts].tolist()))
-        known, latest = _LATEST_REWRITTEN.get(store, {}), {}
-        for key, shift in zip(keys, self.shifts, strict=True):
-            latest[key] = known.get(key) or stream_of(self._shifted_ids(store.record(key[0]), shift), self.tokenizer)
-        _LATEST_REWRITTEN[store] = latest
-        return ItemList.from_records(latest[key] for key in keys), np.zeros_like(self.shifts)
+        known, latest = _LATEST_REWRITTEN.get(store, ({}, None))
+        if latest is None or not known.keys() >= set(keys):
+            distinct, table_of = np.unique(self.shifts, axis=0, return_inverse=True)
+            tables, records = shift_tables(self.tokenizer.lexicon, distinct), []
+            for (row, *shift), number in zip(keys, table_of.ravel(), strict=True):
+                ids = self._shifted_ids(store.record(row), tables[number] if any(shift) else None)
+                records.append(stream_of(ids, self.tokenizer))
+            known, latest = {key: number for number, key in enumerate(keys)}, ItemList.from_records(records)
+            _LATEST_REWRITTEN[store] = known, latest
+        return latest[[known[key] for key in keys]], np.zeros_like(self.shifts)
 
     @property
     def lengths(self) -> np.ndarray:
