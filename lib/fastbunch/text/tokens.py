@@ -28,6 +28,10 @@ class TensorTokens(TensorBase):
     key: int  # A hash of the document, which decides its masks in validation
     is_row: bool  # It came as ids, so it has its special tokens and its padding already
 
+    def clone(self, **options: Any) -> "TensorTokens":
+        "A copy that keeps the attributes, which fastai's own `clone` drops."
+        return TensorTokens(super().clone(**options), **vars(self))
+
 
 def unknown_id(name: object, vocabulary: Vocabulary) -> DataError:
     "The error for ids that another tokenizer made."
