@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ..core.io.context import ReadContext
 from ..core.io.options import check_count
 from ..core.io.paths import absolute, is_file
 from ..core.io.report import naming
@@ -115,7 +116,7 @@ def predict(
     lines = []
     for given in inputs:
         has_mask = any(mask in given for mask in ("<mask>", "[MASK]", learn.dls.tokenizer.mask_token))
-        is_path = not has_mask and (is_file(absolute(given)) or given.lower().endswith(SUFFIXES))
+        is_path = not has_mask and (is_file(absolute(given), ReadContext()) or given.lower().endswith(SUFFIXES))
         for item in read_text(given, unit="line") if is_path else [TextItem(given)]:
             with naming(item.source) if is_path else nullcontext():
                 filled = learn.fill(item.text, top_k=top_k)
