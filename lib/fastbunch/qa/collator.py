@@ -127,7 +127,7 @@ class QACollator(RowSizes, KeywordCollator):
             except DataError as error:
                 answers, mended = None, [f"{error}; the question is left unlabelled"]
         scoring = "squad1" if answers and item.scoring == "squad2" else item.scoring
-        return replace(item, answers=answers, scoring=scoring, repairs=mended)
+        return replace(item, answers=answers, scoring=scoring, repairs=tuple(mended))
 
     # Setting up
 

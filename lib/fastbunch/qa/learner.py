@@ -159,7 +159,8 @@ def _check_fit(model: QAModel, loader: PlannedDL) -> None:
 
 def has_verdicts(loader: PlannedDL) -> bool:
     "Whether any of the questions is answered yes or no."
-    return bool(np.isin(kinds_of(loader.lists[0]), [YES, NO]).any())
+    items: Any = loader.lists[0]
+    return bool(np.isin(kinds_of(items), [YES, NO]).any())
 
 
 def _encoder_and_heads(model: QAModel) -> list[list[nn.Parameter]]:

@@ -130,7 +130,7 @@ class QAItemList(ItemList[QAItem]):
         if not len(kept) or not len(others):
             return others if len(others) else self
         origins, rows, n_before = [], np.empty(len(self), np.int64), 0
-        for places, part in [(kept, self[kept]), (list(indices), others)]:
+        for places, part in [(kept, self[kept]), (np.array(indices), others)]:
             copied = np.union1d(part._rows, part.holders()._rows)
             origins.append((part._store, copied))
             rows[places] = n_before + copied.searchsorted(part._rows)

@@ -62,7 +62,7 @@ def locate(passage: str, text: str, start: int | None = None) -> Span:
     found = list(_occurrences(passage, text.strip()))
     if not found:
         raise DataError(f"the answer {text[:60]!r} is not in the passage")
-    likely = found if len(found) == 1 else [span for span in found if start in _other_offsets(passage, span[0])]
+    likely = found if len(found) == 1 else [span for span in found if start in set(_other_offsets(passage, span[0]))]
     if len(likely) != 1:
         where = "has no offset" if start is None else f"is not at offset {start}"
         raise DataError(f"the answer {text[:60]!r} {where}, and occurs {len(found)} times")

@@ -35,7 +35,7 @@ def _read_row(row: Mapping[str, Any], name: str) -> list[QAItem]:
     report = Report()
     items = [item for item, _ in find_questions(Source(name, row), Names(), report, keeps_every_row=True)]
     faults = [entry.reason for entry in report.skipped]
-    return [replace(item, source=name, repairs=[*item.repairs, *faults]) for item in items]
+    return [replace(item, source=name, repairs=(*item.repairs, *faults)) for item in items]
 
 
 class ToQAItem(ToItem, ItemTransform):
