@@ -31,6 +31,7 @@ from fastbunch.detection import (
 
 BS, SIZE = 16, 640
 SMALL = 192, 256
+PRETRAINED = "facebook/detr-resnet-50"
 FROZEN = {"seconds": 300, "backbone": "resnet18", "size": SMALL, "bs": 4}
 BOXES = FROZEN | {"backbone": "mobilenetv3_large_100.ra_in1k", "rates": [2e-3, 2e-3, 1e-2], "size": (240, 320)}
 MASKS = {"epochs": 6, "masks": True, "size": 256, "bs": 4}
@@ -133,9 +134,15 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
             dls = DetectionDataBunch.from_source(items, as_float=False, **options)
             dls.one_batch()
         print(f"\nBCCD to a first batch, {state} cache: {time.perf_counter() - started:.2f} s", end="")
-    floats, uncached, deim, threaded = (
+    floats, uncached, deim, threaded, untouched = (
         DetectionDataBunch.from_source(items, **options, **{"as_float": False, **each})
-        for each in ({"as_float": True}, {"cache_gb": 0}, {"augment": "deim"}, {"num_threads": 2})
+        for each in (
+            {"as_float": True},
+            {"cache_gb": 0},
+            {"augment": "deim"},
+            {"num_threads": 2},
+            {"item_tfms": lambda item: item},
+        )
     )
     pillow, yolo = _torchvision(dls.train.items, dls.vocab), _ultralytics(dls.train.items, dls.vocab, scratch)
     images = dls.one_batch()[0]
@@ -150,6 +157,7 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
     met += beside("the same without the image cache", uncached, peer, yolo, 1.5)
     met += beside("the default recipe, to float32", floats, peer, yolo, None)
     met += beside("DEIM's recipe, to uint8", deim, "Pillow and torchvision v2", pillow, 12)
+    met += beside("with an item transform that does nothing", untouched, "without it", dls.train, 1 / 1.3)
     return [*met, two_threads(dls, threaded, target, rounds)]
 
 
@@ -238,6 +246,26 @@ def small_d_fine(items: DetectionItemList, device: str) -> bool:
     return is_met
 
 
+def pretrained_detector(items: DetectionItemList, device: str, scratch: Path) -> list[bool]:
+    """Whether the default rates improve a detector that has already been trained on the same classes."""
+    torch.manual_seed(0)
+    dls = DetectionDataBunch.from_source(items, bs=8, size=SMALL, device=device)
+    first, met = detection_learner(dls, PRETRAINED), []
+    with one_core(), first.no_bar(), first.no_logging():
+        first.fit_one_cycle(2)
+        before = first.validate()[1]
+    first.model.network.save_pretrained(scratch / "detector")
+    print(f"\n{PRETRAINED} after 2 epochs on BCCD: AP {before:.3f}")
+    for verb in ("fine_tune", "fit_one_cycle"):
+        learn = detection_learner(dls, scratch / "detector")
+        with one_core(), learn.no_bar(), learn.no_logging():
+            getattr(learn, verb)(1)
+            after = learn.validate()[1]
+        met.append(after > before)
+        print(f"  then {verb}(1): {after:.3f}; target, higher: {verdict(met[-1])}")
+    return met
+
+
 def learning(data: Data, device: str) -> list[bool]:
     (bccd, scratch), sets = data, {}
     for name in ("nuclei", "mouse"):
@@ -259,4 +287,4 @@ def learning(data: Data, device: str) -> list[bool]:
         ("Keypoints of a mouse, from scratch", {"keypoint_AP50": 0.7}, sets["mouse"], "val", KEYPOINTS),
     ]:
         met += three_seeds(f"{title}: {options}", targets, source, split, device=device, **options)[1]
-    return [*met, small_d_fine(items, device)]
+    return [*met, small_d_fine(items, device), *pretrained_detector(items, device, scratch)]

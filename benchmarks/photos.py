@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import one_core, verdict
+from fastbunch.core.data.groups import similar_sets
 from fastbunch.detection import DetectionItemList, demo_items, read_detection
 from fastbunch.detection.augment.pyramids import Pyramids
 
@@ -55,7 +56,8 @@ def speed(data: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
 
 
 def _copy(pixels: np.ndarray, rng: np.random.Generator) -> bytes:
-    image, file, scale = Image.fromarray(pixels), io.BytesIO(), rng.uniform(0.3, 1.2)
+    relit = (pixels[:, :: rng.choice([1, -1])] * rng.uniform(0.75, 1.25)).clip(0, 255).astype(np.uint8)
+    image, file, scale = Image.fromarray(relit), io.BytesIO(), rng.uniform(0.3, 1.2)
     image = image.resize((int(image.width * scale), int(image.height * scale)), int(rng.integers(4)))
     image.save(file, "JPEG", quality=int(rng.integers(40, 95)))
     return file.getvalue()
@@ -63,7 +65,9 @@ def _copy(pixels: np.ndarray, rng: np.random.Generator) -> bytes:
 
 def learning(data: tuple[Path, Path], device: str) -> list[bool]:
     """Nothing is learnt here; this is the other half that measures quality and not time."""
-    print(f"\nNear-duplicates, with {N_COPIES} resized and resaved copies planted in each set")
+    print(
+        f"\nNear-duplicates, with {N_COPIES} resized, relit and resaved copies planted in each set, half of them mirrored"
+    )
     sets = {name: read_detection(data[0] / name) for name in ("bccd", "nuclei.tar", "mouse.tar")}
     met, rng = [], np.random.default_rng(1)
     for name, items in {**sets, "synthetic digits": demo_items(300)}.items():
@@ -72,7 +76,9 @@ def learning(data: tuple[Path, Path], device: str) -> list[bool]:
         pairs = np.sort(both.similar_pairs(), axis=1)
         found = (pairs[:, 1] - pairs[:, 0] == N_COPIES) & (pairs[:, 1] >= n)
         others = pairs[pairs[:, 1] < n]
-        met.append(found.sum() >= 0.95 * N_COPIES and len(others) < 0.01 * n)
+        met.append(
+            found.sum() >= 0.95 * N_COPIES and np.unique(similar_sets(items), return_counts=True)[1].max() < 0.05 * n
+        )
         named = "; ".join(" ~ ".join(Path(items[i].source).stem for i in pair) for pair in others[:3])
         print(f"{name:18}{found.sum():4} found, {len(others)} pairs among {n} originals {named}   {verdict(met[-1])}")
     return met

@@ -172,9 +172,13 @@ def test_label_studios_csv_and_its_cleaned_names(read):  # noqa: F811
 
 def test_cvats_videos_have_their_own_sizes_and_keep_their_empty_frames(read):  # noqa: F811
     size = "<original_size><width>{}</width><height>{}</height></original_size>"
-    tasks = f"<task><id>4</id><size>2</size>{size.format(128, 96)}</task><task><id>9</id><size>2</size>{size.format(64, 48)}</task>"
+    tasks = [
+        f"<task><id>{id}</id><size>2</size>{size.format(*sides)}</task>"
+        for id, sides in [(4, (128, 96)), (9, (64, 48))]
+    ]
     track = '<track label="cat" task_id="{}"><box frame="{}" xtl="8" ytl="6" xbr="32" ybr="30"/></track>'
-    text = f"<annotations><meta><project><tasks>{tasks}</tasks></project></meta>{track.format(4, 1)}{track.format(9, 2)}</annotations>"
+    meta = f"<meta><project><tasks>{''.join(tasks)}</tasks></project></meta>"
+    text = f"<annotations>{meta}{track.format(4, 1)}{track.format(9, 2)}</annotations>"
     items = read({"annotations.xml": text, **{f"images/frame_{frame:06}.PNG": None for frame in range(4)}})
     assert [objects(item) for item in items] == [[], [("cat", [4, 3, 16, 15])], [("cat", BOX)], []]
     assert not items.report.skipped

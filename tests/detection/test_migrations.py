@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from fastai.learner import load_learner
 from fasttransform import Pipeline
 from PIL import Image
 
+from detection import earlier_runs
 from detection.making import painted
+from helpers import quietly
 from release import STORED
 
 FOLDER = STORED / "c5ce270-more" / "detection"
@@ -33,3 +36,23 @@ def test_the_transforms_of_a_stock_datasets_work_as_they_did():
     image, *targets = Pipeline(transforms, split_idx=1)(painted(8))
     assert image.shape == (3, 16, 24) and [part.tolist() for part in targets] == EXPECTED["transforms"]
     assert (augment.augment, augment.flip, augment(painted(8), split_idx=0).size) == ("deim", 0.25, (32, 32))
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("default_size", {}),
+        ("unpaired_keypoints_and_specks", {}),
+        ("deep_files", {}),
+        ("first_loss_on_a_backbone", {}),  # Begun with `QualityLoss` and Adam
+        ("masks_before_their_head", {"masks": True}),  # Begun by release 0.1
+    ],
+)
+def test_a_run_goes_on_as_it_began_however_often_it_is_resumed(tmp_path, monkeypatch, name, options):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FOLDER / f"{name}.pt", "checkpoint.pt")
+    for _ in range(2):
+        with quietly():
+            loss = earlier_runs.last_loss(getattr(earlier_runs, name), ".", **options)
+        assert loss == pytest.approx(json.loads((FOLDER / f"{name}.json").read_text()), rel=1e-4)
+        shutil.move("checkpoint.previous.pt", "checkpoint.pt")

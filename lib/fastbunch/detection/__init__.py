@@ -52,4 +52,4 @@ _all_ = [
     "original_layout",
     "read_detection",
 ]
-link_old_modules(__name__)
+link_old_modules("fastbunch.detection")

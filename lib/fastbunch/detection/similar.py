@@ -35,14 +35,17 @@ def signature_of(thumbnail: np.ndarray) -> np.ndarray:
     return (frequencies / length if length > 1 else 0 * frequencies).astype(np.float16)[None]
 
 # %% ../../../nbs/api/detection/05_similar.ipynb #69e5b6f6
-_MOST_BITS = 10
+_PLANES = np.random.default_rng(0).normal(size=(_N_FREQUENCIES**2, 64)).astype(np.float32)
+_MOST_BITS, _FEWEST_TO_COMPARE = 10, 16
 
 
 def _by_hashes(signatures: np.ndarray) -> np.ndarray:
-    "The pairs whose coarsest frequencies have nearly the same signs, as they are or in a mirror."
-    coarse = np.argsort(np.indices((_N_FREQUENCIES, _N_FREQUENCIES)).sum(0).ravel(), kind="stable")[1:65]
+    "The pairs that lie on the same side of most of 64 planes, as they are or in a mirror."
     patterned = np.flatnonzero(signatures.any(1))
-    signs = signatures[patterned][:, coarse] * _MIRRORS[:3, None, coarse] > 0
+    common = signatures.mean(0) * (len(signatures) >= _FEWEST_TO_COMPARE)  # A fixed camera's background
+    signs = np.stack(
+        [signatures[patterned] @ (mirror[:, None] * _PLANES) > common @ _PLANES for mirror in _MIRRORS[:3]]
+    )
     hashes = np.packbits(signs.reshape(-1)).view(np.uint64).ravel()
     return np.tile(patterned, 3)[pairs_by_bits(hashes, _MOST_BITS)]
 
@@ -65,7 +68,7 @@ def _neighbours(folders: list[str], names: list[str]) -> Iterator[tuple[int, int
             yield first, second
 
 # %% ../../../nbs/api/detection/05_similar.ipynb #959e1d47
-_PLAIN_COPY, _FEWEST_TO_COMPARE, _N_STRETCHES = 0.002, 16, 10
+_PLAIN_COPY, _N_STRETCHES = 0.002, 10
 
 
 class _Rule(NamedTuple):
