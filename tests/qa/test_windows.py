@@ -169,7 +169,7 @@ def test_each_passage_is_tokenised_once_and_then_cached(tmp_path, monkeypatch):
     expected = rows_of(loader(rows[::2] + rows[1::2]))
     monkeypatch.setattr(WordCache, "__call__", lambda own, texts: seen.extend(texts) or encode(own, texts))
     for seed in range(2):
-        dls = bunch(path, splitter=RandomSplitter(0.5, seed))
+        dls = bunch(path, splitter=RandomSplitter(0.5, seed), group_similar=False)
         assert len(rows_of(dls.train)) and len(rows_of(dls.valid))
         assert rows_of(dls.test_dl(read_qa(path))) == expected
     assert [seen.count(row["context"]) for row in rows] == [1] * 12
