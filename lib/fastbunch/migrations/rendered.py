@@ -69,7 +69,7 @@ class FirstRenderText(FormerRenderText):
 
 # %% ../../../nbs/api/migrations/14_rendered.ipynb #2c06eaaf
 def _former(settings: Settings, collator: RenderedTextCollator, is_first_release: bool) -> Settings:
-    tokens = replace(settings.tokens, end=False, **{} if collator.alone else {"overflow": "drop"})
+    tokens = replace(settings.tokens, end=False, overflow=settings.tokens.overflow if collator.alone else "drop")
     return replace(settings, tokens=tokens, alone=collator.alone, **FIRST_RELEASE if is_first_release else {})
 
 
@@ -78,7 +78,7 @@ def draw_as_before(collator: RenderedTextCollator, settings: Settings, is_first_
     collator.block.settings, collator._known = _former(settings, collator, is_first_release), None
     if (transform := collator.find(RenderText)) is not None:
         transform.__class__ = FirstRenderText if is_first_release else FormerRenderText
-        vars(transform).update(vars(RenderText(errors=collator.block.errors)))
+        transform.__dict__.update(vars(RenderText(errors=collator.block.errors)))
         transform.block_settings, transform.tokenizer = collator.block.settings, collator.tokenizer
         transform.last_resorts = ()
     return transform

@@ -239,7 +239,8 @@ class RenderedTextCollator(Collator):
         is_kept = ids >= 0
         if documents.are_rows:
             is_kept[:, 0] &= (pages.offsets > 0) | (ids[:, 0] != special.start)
-            if (pad := documents.tokenizer.pad_token_id) not in (None, documents.tokenizer.eos_token_id):
+            tokenizer: FastTokenizer = self.tokenizer
+            if (pad := tokenizer.pad_token_id) not in (None, tokenizer.eos_token_id):
                 is_kept &= ids != pad
         text = packed_left(ids, is_kept)
         if settings.tokens.end and not documents.are_rows:

@@ -155,8 +155,8 @@ def _spelt(spellings: Spellings, items: TextItemList) -> Iterator[tuple[str, boo
     spelling, bounds = data.tobytes(), offsets.tolist()
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
         ids = values[start : start + length].clip(max=min(len(is_wanted) - 1, np.iinfo(values.dtype).max))
-        data = b"".join([spelling[bounds[i] : bounds[i + 1]] for i in ids[is_wanted[ids]].tolist()])
-        yield data.decode(errors="ignore"), True
+        text = b"".join([spelling[bounds[i] : bounds[i + 1]] for i in ids[is_wanted[ids]].tolist()])
+        yield text.decode(errors="ignore"), True
 
 
 def _unusual(spellings: Spellings | None, items: TextItemList) -> Iterator[set[str]]:

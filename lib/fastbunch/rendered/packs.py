@@ -102,11 +102,11 @@ class TextPack:
             keys = scramble(self.variation.keys[pages.documents], pages.offsets.astype(np.uint64))
             hidden = self.patch_mask.choose(drawn.inked, scramble(keys, np.zeros(1, np.uint64)))
         if self.images is not None:
-            n_columns, height, width = drawn.patches.shape[2:]
+            n_columns, patch = drawn.patches.shape[2], self.drawer.settings.patches
             for row, (image, offset) in enumerate(zip(self.images[pages.documents], pages.offsets, strict=True)):
                 page = image.origin.offsets.searchsorted(offset)
-                drawn.patches[row] = as_patches(np.asarray(image), height, width)[page, :, :n_columns]
-                hidden[row] |= image.hidden[page, : hidden.shape[1]]
+                drawn.patches[row] = as_patches(np.asarray(image), patch.height, patch.width)[page, :, :n_columns]
+                hidden[row] |= image.hidden[page, : len(hidden[row])]
         return drawn, hidden
 
 # %% ../../../nbs/api/rendered/08_packs.ipynb #01b5539a

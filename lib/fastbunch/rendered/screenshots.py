@@ -87,7 +87,8 @@ class ScreenshotDrawer:
         fitted = self.fitter.fit(documents, pages, variation)
         painted = self.fitter.renderer.paint(fitted.lines)
         drawn = Drawn(*finish_patches(painted, self.settings.patches, may_trim), fitted)
-        if self.reports_cuts or painted.faults.any() or not fitted.counts.all():
+        is_cut = self.reports_cuts and (fitted.counts < pages.counts).any()
+        if is_cut or painted.faults.any() or not fitted.counts.all():
             self._note_faults(documents, pages, fitted, painted)
         return drawn
 
@@ -97,6 +98,9 @@ class ScreenshotDrawer:
         if len(self.faults.sources[CUT]) >= _MOST_ENTRIES:
             is_cut[:] = False
         for row, kind in np.argwhere(np.column_stack([painted.faults, is_stuck, is_cut])).tolist():
+            source = documents.source(pages.documents[row])
+            if self.errors == "warn" and source in self.faults.sources[kind]:
+                continue
             if kind == STUCK:
                 reason = f"token {pages.offsets[row]} cannot be drawn; use a greater width or length"
             elif kind == CUT:
@@ -105,7 +109,7 @@ class ScreenshotDrawer:
                 )
             else:
                 reason = self.fitter.renderer.reason(fitted.lines, painted, row, kind)
-            self.faults.note(kind, documents.source(pages.documents[row]), reason, self.errors)
+            self.faults.note(kind, source, reason, self.errors)
 
     def report_cuts(self, items: TextItemList, name: str) -> None:
         "Say how much of `items`, which are the set of that `name`, finds no room."

@@ -48,7 +48,7 @@ class RenderText(PackTransform):
         staticmethod(pack_documents),
         staticmethod(pack_images),
     )
-    shaper_type: ClassVar[type[Shaper]] = Shaper
+    shaper_type: ClassVar[Any] = Shaper
     block_settings: Settings | None = None  # None in a stock `Datasets`
     tokenizer: FastTokenizer | None = None  # The block's
     last_resorts: tuple[Font, ...] = ()  # The installed fonts that only this loader's items need
@@ -94,7 +94,7 @@ class RenderText(PackTransform):
             return replace(base, **given)
         given = {"width": 512, "height": 256} | given
         whole = Patches(height=math.gcd(given["height"], 16), width=math.gcd(given["width"], 16))  # None is left over
-        return Settings(**{"patches": whole} | given, alone=False)
+        return Settings(patches=given.pop("patches", whole), alone=False, **given)
 
     @property
     def drawer(self) -> ScreenshotDrawer:
@@ -130,7 +130,7 @@ class RenderText(PackTransform):
         drawer, has_width = self.drawer, self.width or block.width or block.preset
         if drawer.reports_cuts and drawer.fitter.is_strip and not has_width:
             self.width = fitting_width(drawer.settings, drawer.documents(items), self.fallbacks)
-        vars(self).update({name: getattr(self.settings, name) for name in DRAWING_OPTIONS})
+        self.__dict__.update({name: getattr(self.settings, name) for name in DRAWING_OPTIONS})
         self.drawer.fitter.check_prefix()
 
     def extend(self, items: TextItemList, collator: Any) -> None:
