@@ -36,15 +36,16 @@ from fastbunch.music.transforms import (
 from .vocab import MusicVocab
 
 # %% ../../../nbs/api/music/16_block.ipynb #35cdb13f
+_Semitones = tuple[int, int] | Literal["auto"] | None
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class MusicBlock(MusicOptions, Block):
     "Music for a `DataBlock`. Alone, it makes next-token targets; as an input or a target, one padded row a piece."
 
     tokenizer: Any = None  # "musicautobot", "remi", "tsd", "remi-full", or MidiTok's; chosen by the music if left out
     vocab: MusicVocab | None = None  # The ids of the batches for "musicautobot"; the items' own if left out
-    transpose_range: tuple[int, int] | Literal["auto"] | None = (
-        "auto"  # Semitones; "auto" is (-6, 5) if no label can change
-    )
+    transpose_range: _Semitones = "auto"  # Both bounds included; "auto" is (-6, 5) unless there are labels
     transpose_p: float | None = None  # The chance that a shift is drawn for a piece in an epoch; 0.5 if left out
     velocity_shifts: tuple[int, int] | None = None  # The fewest and most bins by which a piece's velocities move
     tempo_shifts: tuple[int, int] | None = None  # The same for its tempos

@@ -8,7 +8,7 @@ __all__ = ['DEFAULT_BPTT', 'MusicOptions', 'MusicPreloader']
 # %% ../../../nbs/api/music/15_collator.ipynb #1fec107d
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -71,20 +71,19 @@ def _tables(vocab: MusicVocab | ScoreTokenizer, shifts: np.ndarray) -> tuple[np.
     return shift_tables(vocab.lexicon, shifts[firsts]), table_of
 
 # %% ../../../nbs/api/music/15_collator.ipynb #616d3c3a
+@dataclass(kw_only=True, eq=False, repr=False)
 class MusicPreloader(MusicOptions, Collator):
     "The collator of a `MusicBlock`. Alone, its batches are `(ids, positions, next ids)`."
 
-    transform_types = TokenizeScore, RandomShift
-    item_vocab: MusicVocab = STANDARD_VOCAB  # Serves if `TokenizeScore` was taken out
+    dataset: InitVar[None] = field(default=None, kw_only=False)  # None; a subclass may take it, as in musicautobot
 
-    def __init__(
-        self,
-        dataset: None = None,  # Always None. As in musicautobot, a subclass's constructor may take it and hand it on
-        **options: Any,  # The block's options of the layout
-    ) -> None:
+    transform_types = TokenizeScore, RandomShift
+    item_vocab = STANDARD_VOCAB  # Serves if `TokenizeScore` was taken out
+
+    def __post_init__(self, dataset: None) -> None:  # type: ignore[override]
         if dataset is not None:
             raise TypeError("MusicPreloader is the collator of a MusicBlock; MusicDataBunch.from_source makes loaders")
-        super().__init__(**options)
+        self.check()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "dataset" not in state:

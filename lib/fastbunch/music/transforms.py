@@ -111,7 +111,7 @@ class TokenizeScore(PackTransform):
 
     def adapt(self, items: Any, collator: Any) -> None:
         if collator is not None:
-            vars(self)["takes"] = MusicItem | ScoreItem  # Any other part of a loader's sample is not music
+            self.__dict__["takes"] = MusicItem | ScoreItem  # Any other part of a sample is not music
             self.tokenizer = self.tokenizer or collator.block.encoding
         if self.tokenizer not in (None, MUSICAUTOBOT):
             self.vocab = self.tokenizer
