@@ -179,7 +179,7 @@ def _losses(learn: Learner, items: Iterable[StrokeItem]) -> tuple[float, float]:
         return learn.validate(dl=learn.dls.test_dl(items))[0], learn.validate(dl=learn.dls.test_dl(wrong))[0]
 
 
-def words(device: str) -> list[bool]:
+def _words(device: str) -> list[bool]:
     """Trains a reader and a writer on the synthetic words, and has the first read what the second writes."""
     items, strangers, seconds = demo_words(), demo_words(500, n_writers=50, seed=1), []
     learners = []
@@ -231,4 +231,4 @@ def learning(paths: tuple[Path, Path], device: str) -> list[bool]:
     met.append(right < before - 1 and right < wrong)
     print(f"\nOmniglot letters of unseen writers, 15 epochs: loss {before:.2f} to {right:.2f}")
     print(f"With the wrong letter {wrong:.2f}; target 1 less than at first, and less than that: {verdict(met[-1])}")
-    return met + words(device)
+    return met + _words(device)

@@ -66,7 +66,7 @@ def _check_writers(writers: Sequence[str]) -> None:
         raise DataError(f"Cannot split by writer: the items name {len(set(writers) - {''})}, and it takes at least 2")
 
 
-def _split(items: StrokeItemList, valid_pct: float, seed: int) -> tuple[list[int], list[int]]:
+def _split(items: StrokeItemList, valid_pct: float, seed: int) -> tuple[list[int], ...]:
     if valid_pct:
         _check_writers(items.writers)
     return dataset_splitter(valid_pct=valid_pct, seed=seed, groups=attrgetter("writer"))(items)
@@ -75,7 +75,7 @@ def _split(items: StrokeItemList, valid_pct: float, seed: int) -> tuple[list[int
 def writer_splitter(
     valid_pct: float = 0.1,  # The share that is held out
     seed: int = 0,  # For the choice of writers
-) -> Callable[[StrokeItemList], tuple[list[int], list[int]]]:
+) -> Callable[[StrokeItemList], tuple[list[int], ...]]:
     "A splitter that keeps each writer on one side. Items that name no writer are split one by one."
     return partial(_split, valid_pct=valid_pct, seed=seed)
 
@@ -107,7 +107,7 @@ class StrokeDataBunch(DataBunch):
             options["groups"] = attrgetter("writer") if by_writer else False
         if isinstance(scale, str):
             reading = take_options(options, option_names(read_strokes) - {"errors"})
-            read: Any = partial(cls.reader, scale=scale, errors=options.get("errors", "warn"), **reading)
+            read: Any = partial(cls.reader, **reading | {"scale": scale, "errors": options.get("errors", "warn")})
             source = items = read(source)
             if valid is not None and not (isinstance(valid, str) and names_split(valid, items)):
                 valid = read(valid)

@@ -188,7 +188,9 @@ class StrokeItemList(ItemList[StrokeItem]):
     def __iter__(self) -> Iterator[StrokeItem]:
         "Half of the fields are no part of an item, and cutting them up too would double its cost."
         columns = self._store.columns
-        own = {name: columns[name] for name in ("offsets", "text", "writer", "source", "meta") if name in columns}
+        own: Columns = {
+            name: columns[name] for name in ("offsets", "text", "writer", "source", "meta") if name in columns
+        }
         return map(self._item, Store(own, {}).records(self._rows))
 
     def default_groups(self) -> list[str] | None:

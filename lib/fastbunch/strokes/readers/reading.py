@@ -49,7 +49,7 @@ def _parse(sizing: Sizing, sizes_items: bool, review: str | None, source: Source
             if sizes_items and isinstance(sample, StrokeItem) and source.data is sample:
                 unsized = Sample(to_path(sample.offsets), sample.text, sample.writer)
                 record = sized_alone(found.name, unsized, sizing, source.name)
-                record["meta"] = record_of(found.name, sample)["meta"]
+                record = {**record, "meta": record_of(found.name, sample)["meta"]}
             else:
                 record = sized_alone(found.name, sample, sizing, source.name)
         except Exception as error:
