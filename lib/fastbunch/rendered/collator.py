@@ -196,15 +196,23 @@ class RenderedTextCollator(Collator):
         return WindowPlan(np.arange(len(items)), (paging.pages.documents, paging.pages.offsets), batches, paging)
 
     def prepare(self, pack: TextItemList | TextPack, plan: Plan) -> tuple[Paging, Settings]:
-        "The rows of its own plan. Any other plan gives each document one row."
-        is_own = self.alone and isinstance(plan, WindowPlan)
-        return plan.tables if is_own else self._one_row_each(self._documents(pack)), self.settings  # type: ignore[attr-defined]
+        "The rows of its own plan. Under any other, a document has one row, or those that its image has."
+        if self.alone and isinstance(plan, WindowPlan):
+            return plan.tables, self.settings
+        if isinstance(pack, TextPack) and pack.images is not None:
+            return self._paging(pack), self.settings
+        return self._one_row_each(self._documents(pack)), self.settings
 
     # Batches
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         paging, settings = epoch.tables
-        pages = paging.pages.of(rows.numbers if paging.continues else rows.slots)
+        if not paging.continues:
+            pages = paging.pages.of(rows.slots)
+        elif isinstance(epoch.plan, WindowPlan):
+            pages = paging.pages.of(rows.numbers)
+        else:
+            pages = paging.pages.of(np.isin(paging.pages.documents, rows.slots))
         if settings.mode == "text":
             return self._causal_rows(settings, paging.documents, pages, None)
         (patches, attention, _, fitted), hidden = epoch.pack.draw(paging.documents, pages)
