@@ -97,14 +97,14 @@ def agreed_mirror(mirrors: Iterable[Sequence[int]]) -> list[int]:
 
 # %% ../../../nbs/api/detection/06_lists.ipynb #41ea6a97
 def _signatures(items: "DetectionItemList") -> Iterator[Columns]:
-    for row in items._rows:
+    for row in items._rows.tolist():
         with naming(items._store.field("source", row)):
             thumbnail = load_pixels(stored_content(items._store, row), (SIDE, SIDE))
         yield pack([{"signature": signature_of(thumbnail)}])
 
 
 def _value_ranges(items: "DetectionItemList") -> Iterator[Columns]:
-    for row in items._rows:
+    for row in items._rows.tolist():
         with naming(items._store.field("source", row)):
             data = stored_content(items._store, row)
             values = deep_values(open_image(data), data) if isinstance(data, bytes) else None

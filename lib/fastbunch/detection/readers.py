@@ -85,7 +85,8 @@ class _Reading:
         check_choice("box_format", box_format, (None, *get_args(BoxFormat)))
         self.given, self.box_format, self.recurse, self.n_workers = given, box_format, recurse, n_workers
         folder = None if images is None else as_source(images, context=context)
-        self.images, self.context = (folder.name, folder.context) if folder else (None, context)
+        self.images: str | None = folder.name if folder else None
+        self.context = folder.context if folder else context
         is_shared_out = bool(given) and all(each.is_found for each in given)  # The sources then have their rows
         self.metadata, self.report = False if is_shared_out else metadata, Report()
         self._tables: list[Source] = []  # Those that were found

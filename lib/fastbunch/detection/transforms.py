@@ -48,7 +48,7 @@ class ToDetectionItem(ToItem):
 class _Painting(PackTransform):
     "What the two item transforms share."
 
-    takes, pack_inputs = DetectionItem, staticmethod(pack_detection)
+    takes = DetectionItem
     size: Size | None = None  # Width, then height
     fit: Fit | None = None
     fill: Fill = None
@@ -70,6 +70,9 @@ class _Painting(PackTransform):
             self.budget = int(block.cache_gb * 1e9)
         self.size = self.size or fitting_size(items)
         self.value_range = self.value_range or fitting_range(items)
+
+    def pack_inputs(self, values: Sequence[DetectionItem]) -> DetectionItemList:
+        return pack_detection(values)
 
     def canvas(self, items: DetectionItemList) -> Canvas:
         "What `items` are painted on. A transform that was never set up takes its size from them."
@@ -150,7 +153,7 @@ EXTRAS = ("masks", "keypoints", "areas")  # The optional targets, in their order
 class EncodeDetection(_Painting):
     "An item as a uint8 image of one size, its boxes as fractions, and their labels."
 
-    order, pack_outputs = 20, EncodedItems
+    order = 20
     extras: tuple[str, ...] = ()  # Those of `EXTRAS` that its block has asked for
     size: Size  # Known once it is set up
 
@@ -196,6 +199,9 @@ class EncodeDetection(_Painting):
         else:
             scenes = Scenes(pack, self.canvas(pack), run, vocab=self.vocab)
         return EncodedScenes(scenes, self.extras, self.n_keypoints)
+
+    def pack_outputs(self, values: Sequence[Encoded]) -> EncodedItems:
+        return EncodedItems(values)
 
     def decode(self, sample: Any, split_idx: int | None = None) -> Any:
         "The item that an image, its boxes and its labels stand for. In a longer sample, each such triple is decoded."

@@ -61,7 +61,7 @@ class StoredDetectionLoader(StoredLoader):
         augmenting = {"augment": False} if recipe.is_plain else _augmenting(recipe)
         canvas = {"size": encoder.size[::-1], "fit": encoder.fit, "fill": encoder.fill, "value_range": "full"}
         own = {name: state[name] for name in ("balance", "cache_gb", "errors") if name in state}
-        extras = dict.fromkeys(state["extras"], True)
+        extras: dict[str, Any] = dict.fromkeys(state["extras"], True)
         as_float = any(each.name == "FloatImages" for each in state["after_batch"].fs)
         return DetectionBlock(vocab=encoder.category_ids, as_float=as_float, **augmenting, **canvas, **own, **extras)
 

@@ -119,8 +119,8 @@ def _images(source: str, root: Element, report: Report) -> list[tuple[Entry, _Sh
             offset += len(frames)
     for place, track in enumerate(root.iterfind("track")):
         with skipping(f"{source}#track-{place}", report):
-            task, own = tasks.get(track.get("task_id", "")), track.get("subset", subset)
-            size = usual_size if task is None else _video_size(task)
+            video, own = tasks.get(track.get("task_id", "")), track.get("subset", subset)
+            size = usual_size if video is None else _video_size(video)
             for shape in (each for each in track if each.tag != "attribute" and not flag(each.get("outside"))):
                 frame = int(number(shape.attrib["frame"]))
                 add((frame, own), f"frame_{frame:06}", size, own).append((shape, track))
