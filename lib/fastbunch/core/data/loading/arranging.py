@@ -74,7 +74,8 @@ def arranged(item_tfms: Sequence[Any], batch_tfms: Sequence[Any]) -> tuple[list[
 
     def rank(transform: Any) -> tuple[int, bool, int]:
         "One that replaces a block's own stands where that stood."
-        place = next(at for at, each in enumerate(everything) if each is transform or _is_replaced(each, [transform]))
+        former = next((each for each in everything if _is_replaced(each, [transform])), transform)
+        place = next(at for at, each in enumerate(everything) if each is former)
         return transform.order, not isinstance(transform, ToTensor), place
 
     def settled(transforms: list[Any]) -> list[Any]:
