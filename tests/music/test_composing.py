@@ -54,7 +54,7 @@ class Noise(nn.Module):
 
 
 def noisy(name):
-    dls = MusicDataBunch.empty(tokenizer=other(name) if name in OTHERS else name, bptt=10_000, device="cpu")
+    dls = MusicDataBunch.empty(tokenizer=other(name) if name in list(OTHERS) else name, bptt=10_000, device="cpu")
     return music_learner(dls, Noise(dls.vocab))
 
 
@@ -97,6 +97,13 @@ def test_the_prompt_comes_back_unharmed(name, tmp_path):
     if name not in ("mmm", "Unigram"):  # MMM adds whole tracks
         next_position = 979 if name == "remi-full" else 1000  # Its grid is finer
         assert sum(note[0] < next_position for note in notes) == len(WALTZ)
+
+
+def test_pertok_is_continued_though_it_has_no_table_of_types():
+    timing = {"use_microtiming": True, "ticks_per_quarter": 480, "max_microtiming_shift": 0.125}
+    theirs = made("PerTok", beat_res={(0, 4): 4}, num_microtiming_bins=30, use_tempos=False, **timing)
+    piece = noisy(theirs).generate(WALTZ, n_tokens=120, top_k=None, top_p=1, seed=0)
+    assert len(piece) > len(WALTZ) + 10 and set(played(WALTZ)) <= set(played(piece))
 
 
 def test_a_continuation_follows_an_upbeat_at_once(tmp_path):

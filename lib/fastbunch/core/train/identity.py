@@ -117,8 +117,9 @@ def data_facts(dls: DataLoaders) -> Facts:
     "What decides the training batches, and what is validated on."
     loader, mixture = dls.train, mixture_of(dls.train.dataset.items)
     item_tfms = [*loader.dataset.tls[0].tfms.fs, *loader.after_item.fs]
-    options = _block_options(loader) | {
-        "seed": loader.seed,
+    options = {
+        "seed": loader.seed,  # First, since another seed changes the split and all that is learnt from it
+        **_block_options(loader),
         "the global batch size": loader.global_bs,
         "the mixture's weights": mixture and mixture.weights,
         "wgts": loader.wgts,

@@ -6,12 +6,14 @@
 __all__ = ['Place', 'Grammar']
 
 # %% ../../../../nbs/api/music/composing/02_grammar.ipynb #54811d0d
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from typing import Self
 
 import numpy as np
 
+from .band import band_piece
 from ..score_item import ScoreItem
 from fastbunch.music.tokenizing.lexicon import (
     BAR,
@@ -57,12 +59,22 @@ _FOLLOWERS = {
 }
 
 
+def _seen_followers(tokenizer: ScoreTokenizer) -> dict[str, set[str]]:
+    "The table as `tokenizer` itself writes a piece for a band."
+    place, graph = Place(tokenizer.lexicon), defaultdict(set)
+    for token in tokenizer.expand(tokenizer.encode(band_piece(0))[0])[0].tolist():
+        graph[place.last].add(str(tokenizer.lexicon.types[token]))
+        place.read(token)
+    return graph
+
+
 def _followers(tokenizer: ScoreTokenizer) -> dict[str, np.ndarray]:
     'For each type, and for "" at the start, a mask of the tokens that may follow. No special token is among them.'
     lexicon, graph = tokenizer.lexicon, {name: set(after.split()) for name, after in _FOLLOWERS.items()}
     is_free = np.ones(len(lexicon.tokens), bool)
     if isinstance(tokenizer, MidiTokTokenizer):
         graph = tokenizer.tokenizer.tokens_types_graph
+        graph = graph if {"Pitch", "NoteOn"} & set(graph) else _seen_followers(tokenizer)
         is_free[[lexicon.ids[name] for name in tokenizer.tokenizer.special_tokens]] = False
     masks = {name: np.isin(lexicon.types, list(after)) & is_free for name, after in graph.items()}
     program = int(lexicon.values[lexicon.of_kind(PROGRAM)[-1]])
@@ -104,7 +116,8 @@ class Place:
         kind, value, name = lexicon.kinds[token], lexicon.values[token], str(lexicon.types[token])
         tick(self.clock, kind, value, lexicon.beats[token])
         now, key = self.clock[NOW], (self.program, int(value))
-        self.last = lexicon.tokens[token] if name == "Track" else name
+        # PerTok's MicroTiming stands both before and after a pitch, so it is known by what it follows
+        self.last = {"Track": lexicon.tokens[token], "MicroTiming": f"{self.last} {name}"}.get(name, name)
         self.marks = frozenset() if now != before or kind in (BAR, TRACK) else self.marks | {name}
         self.is_placed = kind == POSITION or (self.is_placed and kind not in (BAR, REST, TRACK))
         if kind == PROGRAM:

@@ -54,7 +54,10 @@ class CharacterErrorRate(Metric):
                 self.counts += edit_distance(read[read >= 0], true[true >= 0]), (true >= 0).sum()
         return self.counts
 
-    def merge(self, shares: list[np.ndarray]) -> None:
+    def merge(
+        self,
+        shares: list[np.ndarray],  # One from each rank
+    ) -> None:
         "Take up what `share` gave on every rank."
         self.counts = np.sum(shares, 0)
 

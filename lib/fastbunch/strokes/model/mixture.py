@@ -65,7 +65,11 @@ class MixtureLoss(nn.Module):
         losses = point_losses(output[:, : y.shape[1]], y)
         return torch.where(is_real, losses, 0).sum(over) / is_real.sum(over).clamp(min=1)
 
-    def n_scored(self, y: Tensor, mask: Tensor) -> Tensor:
+    def n_scored(
+        self,
+        y: Tensor,  # The next points
+        mask: Tensor,  # Which of them are real
+    ) -> Tensor:
         "How many points the loss is a mean of."
         return (mask > 0).sum()
 
