@@ -196,7 +196,10 @@ class DetectionItem(Item):
         masks = self.outlines and [self.outlines[row] for row in rows]
         return self.replace(names=[self.names[row] for row in rows], masks=masks, **arrays)
 
-    def has_picture_of(self, other: Self) -> bool:
+    def has_picture_of(
+        self,
+        other: Self,  # Such as what a transform made of this item
+    ) -> bool:
         "Whether both hold the same file or the same array of pixels. Nothing is decoded."
         if self.picture is other.picture or type(self.picture) is not type(other.picture):
             return self.picture is other.picture

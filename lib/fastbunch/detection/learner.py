@@ -331,8 +331,7 @@ def detection_learner(
     model: Any = None,  # A `CenterNet` if left out; a module; or transformers' by configuration, family, name or folder
     *,
     backbone: Any = None,  # A timm name, a hub name, a folder or a module, to put the default head on; it starts frozen
-    max_detections: int
-    | None = None,  # The most that are found and scored in an image; 100, or more if the data needs it
+    max_detections: int | None = None,  # The most that are found in an image; 100, or more if the data needs it
     sigmas: Sigmas = None,  # For keypoint AP: one, or one for each keypoint; COCO's for 17 keypoints, and else 0.05
     clip: float | None = 0.1,  # The greatest norm of the gradient for transformers' models; None turns clipping off
     **learner_options: Any,  # For fastai's `Learner`, such as `cbs=deim_schedule()`

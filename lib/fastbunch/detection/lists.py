@@ -197,7 +197,10 @@ class DetectionItemList(ItemList[DetectionItem]):
         changed = dict(zip(indices, others, strict=True))
         return pack_detection([changed.get(index, item) for index, item in enumerate(self)])  # type: ignore[return-value]
 
-    def pixel_source(self, index: int) -> tuple[Store, int]:
+    def pixel_source(
+        self,
+        index: int,  # The item's place in this list
+    ) -> tuple[Store, int]:
         "The record that one item's pixels are cached for."
         row = int(self._rows[index])
         origin = self._store.origins[row] if isinstance(self._store, _Repacked) else None

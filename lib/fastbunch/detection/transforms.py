@@ -130,7 +130,10 @@ class AugmentDetection(_Painting):
             self.flip_idx = self.flip_idx or list(collator.block.flip_idx)
         super().adapt(items, collator)
 
-    def can_flip(self, items: DetectionItemList) -> bool:
+    def can_flip(
+        self,
+        items: DetectionItemList,  # Those to be augmented
+    ) -> bool:
         "False if a mirror would put the keypoints of `items` under each other's names."
         return not self.moves_keypoints or items.n_keypoints in (0, 1, len(self.flip_idx or items.mirror))
 

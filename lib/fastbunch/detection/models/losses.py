@@ -75,7 +75,13 @@ def _ious_with_owners(guesses: Tensor, boxes: Tensor, owners: Tensor) -> Tensor:
 class CenterLoss(DetectionLoss):
     "The loss of a grid of `(box, logits)`, for each box. An image without any counts as one."
 
-    def n_scored(self, boxes: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
+    def n_scored(
+        self,
+        boxes: Tensor,  # Of a batch
+        labels: Tensor,  # Negative for padding
+        *others: Tensor,
+    ) -> Tensor:
+        "How many objects the loss is a mean of. An empty image counts as one."
         return (labels >= 0).sum(1).clamp(min=1).sum()
 
     @staticmethod
