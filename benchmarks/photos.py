@@ -65,9 +65,7 @@ def _copy(pixels: np.ndarray, rng: np.random.Generator) -> bytes:
 
 def learning(data: tuple[Path, Path], device: str) -> list[bool]:
     """Nothing is learnt here; this is the other half that measures quality and not time."""
-    print(
-        f"\nNear-duplicates, with {N_COPIES} resized, relit and resaved copies in each set, half of them mirrored"
-    )
+    print(f"\nNear-duplicates, with {N_COPIES} resized, relit and resaved copies in each set, half of them mirrored")
     sets = {name: read_detection(data[0] / name) for name in ("bccd", "nuclei.tar", "mouse.tar")}
     met, rng = [], np.random.default_rng(1)
     for name, items in {**sets, "synthetic digits": demo_items(300)}.items():
