@@ -21,7 +21,7 @@ from .core.io.limits import Limits
 from .core.io.options import Options
 from .core.io.report import DataError, DataWarning, Report
 from .core.io.sources import Source
-from .core.io.versions import link_old_modules, stored_part
+from .core.io.versions import link_old_modules, stored_part  # noqa: F401 (exports ask for it here)
 
 if TYPE_CHECKING:
     from fastbunch.core.data.loading.block import Block

@@ -12,6 +12,8 @@ from PIL import Image
 
 from detection import earlier_runs
 from detection.making import painted
+from fastbunch.detection import read_detection
+from fastbunch.migrations.detection import second_checksum
 from helpers import quietly
 from release import STORED
 
@@ -56,3 +58,14 @@ def test_a_run_goes_on_as_it_began_however_often_it_is_resumed(tmp_path, monkeyp
             loss = earlier_runs.last_loss(getattr(earlier_runs, name), ".", **options)
         assert loss == pytest.approx(json.loads((FOLDER / f"{name}.json").read_text()), rel=1e-4)
         shutil.move("checkpoint.previous.pt", "checkpoint.pt")
+
+
+def test_vocs_files_are_known_as_release_0_2_read_them(tmp_path):
+    Image.new("RGB", (16, 12), "red").save(tmp_path / "a.bmp")
+    objects = [
+        f"<object><name>{name}</name><bndbox><xmin>{left}</xmin><ymin>3</ymin><xmax>9</xmax><ymax>8</ymax></bndbox></object>"
+        for name, left in [("cell", 2), ("cell", 9)]
+    ]
+    (tmp_path / "a.xml").write_text(f"<annotation><filename>a.bmp</filename>{''.join(objects)}</annotation>")
+    items = read_detection(tmp_path, n_workers=0)
+    assert len(items[0].boxes) == 2 and second_checksum(items) == 0x860D2AF5 != items.checksum()

@@ -17,6 +17,7 @@ from fastai.learner import Learner
 
 from ..core.data.items import ItemList
 from ..core.data.loading.databunch import validation_loader
+from ..core.data.loading.loader import PlannedDL
 from ..core.train.identity import content_of
 
 # %% ../../../nbs/api/migrations/03_checkpoints.ipynb #cf26aad1
@@ -45,19 +46,21 @@ def train_defaults(version: int, checkpoint: dict[str, Any], pipeline: str) -> d
     }
 
 # %% ../../../nbs/api/migrations/03_checkpoints.ipynb #bb084140
-def _has_the_items(dls: DataLoaders, facts: dict[str, str], checksum_of: Any) -> bool:
-    if "the training data" in facts:
-        return facts["the training data"] == content_of(dls.train, checksum_of)
-    return facts.get("the training data set") == content_of(dls.train)
+def _has_the_items(loader: PlannedDL, side: str, facts: dict[str, str], own: Any) -> bool:
+    "Whether `loader` has the items that the run began with. `own` is the pipeline's module here, if it has one."
+    if f"the {side} data" in facts:
+        return facts[f"the {side} data"] == content_of(loader, getattr(own, "first_checksum", first_checksum))
+    checksums = [ItemList.checksum, *([own.second_checksum] if hasattr(own, "second_checksum") else [])]
+    return any(facts.get(f"the {side} data set") == content_of(loader, each) for each in checksums)
 
 
-def _split_as_then(dls: DataLoaders, facts: dict[str, str], checksum_of: Any) -> None:
-    if _has_the_items(dls, facts, checksum_of) or dls.train.origin is None:
+def _split_as_then(dls: DataLoaders, facts: dict[str, str], own: Any) -> None:
+    if _has_the_items(dls.train, "training", facts, own) or dls.train.origin is None:
         return
     make, args, options = dls.train.origin
     for choices in ({}, {"groups": False}, {"pool_splits": True}, {"pool_splits": True, "groups": False}):
         again = make(*args, **options | {"group_similar": False} | choices)
-        if _has_the_items(again, facts, checksum_of):
+        if _has_the_items(again.train, "training", facts, own):
             if len(dls.valid_ds) and not len(again.valid_ds):  # It came from a second source
                 again.valid = validation_loader(again, dls.valid_ds.items)
             again.train.rank, again.train.world_size = dls.train.rank, dls.train.world_size
@@ -71,12 +74,13 @@ def upgraded(version: int, checkpoint: dict[str, Any], learn: Learner) -> dict[s
     own = _module_of(next(home[1] for home in homes if home[0] == "fastbunch"))
     began = {"format": version, "release": "0.1" if is_from_first_release(checkpoint) else "0.2"}
     checkpoint = {**checkpoint, "facts": dict(checkpoint["facts"]), "began": began}
-    checksum_of = getattr(own, "first_checksum", first_checksum)
-    _split_as_then(learn.dls, checkpoint["facts"], checksum_of)
+    _split_as_then(learn.dls, checkpoint["facts"], own)
     if hasattr(own, "upgrade_checkpoint"):
         own.upgrade_checkpoint(checkpoint, learn)
     for side, loader in zip(("training", "validation"), learn.dls.loaders, strict=False):
-        if (then := checkpoint["facts"].pop(f"the {side} data", None)) is not None:
-            is_same = then == content_of(loader, checksum_of)
-            checkpoint["facts"][f"the {side} data set"] = content_of(loader) if is_same else then
+        if _has_the_items(loader, side, checkpoint["facts"], own):
+            checkpoint["facts"][f"the {side} data set"] = content_of(loader)
+        elif f"the {side} data" in checkpoint["facts"]:
+            checkpoint["facts"][f"the {side} data set"] = checkpoint["facts"][f"the {side} data"]
+        checkpoint["facts"].pop(f"the {side} data", None)
     return checkpoint

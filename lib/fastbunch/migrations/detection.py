@@ -4,20 +4,23 @@
 
 # %% auto #0
 __all__ = ['first_checksum', 'StoredAugment', 'StoredEncode', 'StoredDetectionLoader', 'Unchosen', 'QualityLoss',
-           'train_defaults', 'upgrade_checkpoint']
+           'train_defaults', 'second_checksum', 'upgrade_checkpoint']
 
 # %% ../../../nbs/api/migrations/15_detection.ipynb #cad03ab2
 import json
 from functools import partial
 from typing import Any
 
+import numpy as np
 from fastai.optimizer import Adam, adam_step
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..core.data.store import Record
 from ..core.train.identity import differences, facts_of
 from ..detection.augment.recipe import Recipe
 from ..detection.block import DetectionBlock
+from ..detection.lists import DetectionItemList
 from ..detection.models.losses import CenterLoss, ContrastLoss
 from ..detection.models.model import CenterNet
 from ..detection.models.optimizer import head_muon
@@ -128,6 +131,22 @@ def _check_recipe(collator: Any, facts: dict[str, str]) -> None:
     then = {name: fact.replace("None", "False") for name, fact in facts.items() if name in now}
     if changed := differences(then, now):
         raise ValueError(f"Cannot resume: {changed}. Undo that, or use another folder.")
+
+
+def _without_single_pixels(record: Record, classes: list[str]) -> Record:
+    boxes, names = record["boxes"], [classes[label] for label in record["labels"]]
+    is_thin = boxes[:, 2:] - boxes[:, :2] == 1
+    if not is_thin.any():
+        return record
+    as_written = np.c_[np.where(is_thin, boxes[:, 2:], boxes[:, :2]), boxes[:, 2:]]
+    kept = {name: record[name][~is_thin.any(1)] for name in ("boxes", "labels", "crowd", "areas")}
+    return {**record, **kept, "written": json.dumps([as_written.tolist(), names, record["crowd"].tolist()])}
+
+
+def second_checksum(items: DetectionItemList) -> int:
+    "The checksum that release 0.2 had for `items`, if they are from VOC's files."
+    records = (_without_single_pixels(items._store.record(row), items.classes) for row in items._rows.tolist())
+    return DetectionItemList.from_records(records).checksum()
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Any) -> None:
