@@ -66,7 +66,8 @@ def _from_name(name: str) -> FastTokenizer:
 
 def _without_local_paths(tokenizer: FastTokenizer) -> FastTokenizer:
     "A fast tokenizer needs none of the files that it came from, and an export must not say where they were."
-    for attributes in (vars(tokenizer), tokenizer.init_kwargs):
+    places: list[Any] = [vars(tokenizer), tokenizer.init_kwargs]
+    for attributes in places:
         for name, value in attributes.items():
             if isinstance(value, str) and os.path.isabs(value) and (name.endswith("_file") or name == "name_or_path"):
                 attributes[name] = os.path.basename(value) if name == "name_or_path" else None

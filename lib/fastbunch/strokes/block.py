@@ -107,7 +107,8 @@ class StrokeDataBunch(DataBunch):
             options["groups"] = attrgetter("writer") if by_writer else False
         if isinstance(scale, str):
             reading = take_options(options, option_names(read_strokes) - {"errors"})
-            read: Any = partial(cls.reader, **reading | {"scale": scale, "errors": options.get("errors", "warn")})
+            reading |= {"scale": scale, "errors": options.get("errors", "warn")}
+            read = partial(cls.reader, **reading)
             source = items = read(source)
             if valid is not None and not (isinstance(valid, str) and names_split(valid, items)):
                 valid = read(valid)
