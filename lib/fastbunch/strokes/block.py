@@ -108,7 +108,7 @@ class StrokeDataBunch(DataBunch):
         if isinstance(scale, str):
             reading = take_options(options, option_names(read_strokes) - {"errors"})
             reading |= {"scale": scale, "errors": options.get("errors", "warn")}
-            read = partial(cls.reader, **reading)
+            read: Any = partial(cls.reader, **reading)
             source = items = read(source)
             if valid is not None and not (isinstance(valid, str) and names_split(valid, items)):
                 valid = read(valid)
