@@ -20,7 +20,7 @@ from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from fastai.optimizer import SGD, OptimWrapper
 
-from core.line import PointLoader, line_learner
+from core.line import PointCollator, line_learner
 from fastbunch import CheckpointCallback, DataError, DataWaitCallback
 from fastbunch.core.train.callbacks import ProgressCallback
 from processes import in_processes
@@ -107,9 +107,9 @@ def test_resuming_from_every_step(setup, tmp_path, monkeypatch):
 def test_skipped_batches_are_not_built(monkeypatch):
     with pytest.raises(SystemExit):
         line_learner().fit(2, cbs=[CheckpointCallback("run"), Kill(7, signal.SIGTERM)])
-    learn, built, build = line_learner(), [], PointLoader.build
+    learn, built, build = line_learner(), [], PointCollator.build
     monkeypatch.setattr(
-        PointLoader, "build", lambda dl, *a: (dl.training and built.append(a[1].step), build(dl, *a))[1]
+        PointCollator, "build", lambda own, *a: (a[0].run.training and built.append(a[1].step), build(own, *a))[1]
     )
     learn.fit(2, cbs=CheckpointCallback("run"))
     assert built == [3, 4]
@@ -295,13 +295,13 @@ def test_a_stock_learner_is_told_what_to_use():
 
 @pytest.mark.parametrize("slow", ["loader", "model"])
 def test_the_share_of_time_spent_waiting(slow, monkeypatch):
-    clock, build, learn = [0.0], PointLoader.build, line_learner()
+    clock, build, learn = [0.0], PointCollator.build, line_learner()
 
     def tick(seconds):
         clock[0] += seconds
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(PointLoader, "build", lambda *a: tick(3 if slow == "loader" else 1) or build(*a))
+    monkeypatch.setattr(PointCollator, "build", lambda *a: tick(3 if slow == "loader" else 1) or build(*a))
     learn.model.register_forward_hook(lambda *_: tick(3 if slow == "model" else 1))
     learn.fit(2, cbs=DataWaitCallback())
     assert learn.recorder.metric_names[-2] == "data_wait" and not learn.metrics

@@ -91,7 +91,8 @@ def check_mutations(path, source, n):
 def test_mutated_annotations(tmp_path, kind, pattern):
     first = with_extras(painted(1, split="train"))
     WRITERS[kind](tmp_path, [first.replace(masks=[first.masks[0], first.outlines[1]]), painted(4, split="train")])
-    assert any(check_mutations(min(tmp_path.rglob(pattern)), tmp_path, N_MUTATIONS * (2 if kind == "coco" else 1)))
+    n = N_MUTATIONS * {"*.json": 2, "*.yaml": 4}.get(pattern, 1)  # Few mutations leave those two readable
+    assert any(check_mutations(min(tmp_path.rglob(pattern)), tmp_path, n))
 
 
 @pytest.mark.parametrize("name", ["a.json", "cvat.xml", "studio.json", "metadata.jsonl"])

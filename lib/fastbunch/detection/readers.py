@@ -21,7 +21,7 @@ import numpy as np
 from ..core.data.cache import cached_store
 from ..core.data.finding import Found, Wanted, find_sources, given_sources, tables_about
 from ..core.data.items import ItemList
-from ..core.data.metadata import Files, with_rows
+from ..core.data.metadata import Files, as_table, with_rows
 from ..core.data.reading import announced, read_finished, read_items
 from ..core.data.store import Column, Columns, Store, join, take
 from ..core.io.archives import ARCHIVES
@@ -69,6 +69,11 @@ def _finished(store: Store) -> list[int]:
     return np.flatnonzero(np.diff(store.columns["keys"].offsets)).tolist() if len(store) else []
 
 # %% ../../../nbs/api/detection/07_readers.ipynb #7e38fc3c
+def _is_boxless(table: Source) -> bool:
+    "Whether `table` can be read, and is not meant to hold boxes. Photos beside any other must not pass as empty."
+    return as_table(table, lambda cell, _: isinstance(cell, str), ("objects", "bbox", "bboxes", "boxes")) is not None
+
+
 class _Reading:
     "The steps of one read, which share a report."
 
@@ -126,7 +131,7 @@ class _Reading:
                 found = [Found(Source(root, context=self.context), 0, yolo_stamp(root, self.context)) for root in bare]
                 if len(store := self.parsed(_Annotations, self.given, found, "bare")):
                     self._forget(lambda source: source in bare)
-            elif self.roots and all(self.may_be_metadata(each.source) for each in found):
+            elif self.roots and all(self.may_be_metadata(each.source) and _is_boxless(each.source) for each in found):
                 photos = find_sources(self.given, Wanted(IMAGE_SUFFIXES, (), self.recurse), Report(), False)
                 if photos and len(store := self.parsed(_Annotations, self.given, photos, "photos")):
                     self._forget(lambda source: source in self.roots)

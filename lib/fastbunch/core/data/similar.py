@@ -16,20 +16,22 @@ import numpy as np
 from .items import ItemList
 from .store import Columns, pack
 
-# %% ../../../../nbs/api/core/data/11_similar.ipynb #13b31971
+# %% ../../../../nbs/api/core/data/11_similar.ipynb #bc7487e9
 def _pairs(
     bands: Iterable[np.ndarray], are_close: Callable[[np.ndarray, np.ndarray], np.ndarray], reach: int
 ) -> np.ndarray:
-    found = [np.empty((0, 2), np.int64)]
+    found = [np.empty(0, np.int64)]  # Each pair as one number, since those sort far faster than rows
     for band in bands:
         order = np.argsort(band, kind="stable")
+        ordered = band[order]
         for gap in range(1, reach + 1):
-            at = np.flatnonzero(band[order[gap:]] == band[order[:-gap]])
-            if not len(at):
+            if not len(at := np.flatnonzero(ordered[gap:] == ordered[:-gap])):
                 break
-            found.append(np.c_[order[at], order[at + gap]][are_close(order[at], order[at + gap])])
-        found = [np.unique(np.concatenate(found), axis=0)]
-    return found[0]
+            first, second = order[at], order[at + gap]
+            found.append((first << 32 | second)[are_close(first, second)])
+        merged = np.sort(np.concatenate(found))
+        found = [merged[np.diff(merged, prepend=-1) != 0]]
+    return np.c_[found[0] >> 32, found[0] & 0xFFFFFFFF]
 
 # %% ../../../../nbs/api/core/data/11_similar.ipynb #2a2f709c
 def components(first: np.ndarray, second: np.ndarray, n: int) -> np.ndarray:
@@ -44,7 +46,7 @@ Features = Callable[[Any], Iterable[np.ndarray]]  # For each item of a list, 32-
 _N_HASHES, _FEWEST = 128, 6
 
 
-_FACTORS = (np.random.default_rng(0).integers(2**32, size=(_N_HASHES, 1)) | 1).astype(np.uint32)
+_FACTORS = (np.random.default_rng(0).integers(2**32, size=_N_HASHES) | 1).astype(np.uint32)
 
 
 def signature(features: np.ndarray) -> np.ndarray:
@@ -54,7 +56,7 @@ def signature(features: np.ndarray) -> np.ndarray:
         return np.empty((0, _N_HASHES), np.uint16)
     features *= np.uint32(0x9E3779B1)
     features ^= features >> 15
-    least = [(_FACTORS * features[start : start + 2048]).min(1) for start in range(0, len(features), 2048)]
+    least = [(features[start : start + 2048, None] * _FACTORS).min(0) for start in range(0, len(features), 2048)]
     smallest = least[0] if len(least) == 1 else np.min(least, 0)
     return (smallest ^ smallest >> 16).astype(np.uint16)[None]
 

@@ -161,11 +161,12 @@ class PlannedDL(TfmdDL):
         for collator in collators.values():
             collator.review(item_tfms, self.after_batch.fs)
         users = [number for number, each in enumerate(item_tfms) if needs_checking(each, collators)]
-        with seeded_globals(self.seed, device=self.device), suppress(SkipItemException):
-            if users:
+        self._n_added_inputs = 0
+        if users:
+            with seeded_globals(self.seed), suppress(SkipItemException):
                 check_applies(item_tfms[: users[-1] + 1], self.dataset[0], collators)
-            self._n_added_inputs = 0
-            if any(needs_checking(each, collators) for each in self.after_batch.fs):
+        if any(needs_checking(each, collators) for each in self.after_batch.fs):
+            with seeded_globals(self.seed, device=self.device), suppress(SkipItemException):
                 batch = send(self._first_batch(), self.device)
                 self._n_added_inputs = len(check_applies(self.after_batch.fs, batch, collators)) - len(batch)
 
