@@ -7,7 +7,8 @@ __all__ = ['PICKLING']
 
 # %% ../../../../nbs/api/core/train/05_exporting.ipynb #b807fbe0
 import io
-from types import FunctionType, SimpleNamespace
+import os
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -21,6 +22,12 @@ class _Pickler(cloudpickle.Pickler):
             package, _, module = (thing.__module__ or "").partition(".")
             if package == "fastbunch" and module:
                 return stored_part, (module, thing.__qualname__, EXPORT_VERSION)
+        # A function that is stored whole, such as a lambda, must not say where its file lay.
+        if isinstance(thing, FunctionType):
+            names = {name: thing.__globals__.get(name) for name in ("__name__", "__package__")}
+            self.globals_ref.setdefault(id(thing.__globals__), names)
+        if isinstance(thing, CodeType):
+            return self.dispatch_table[CodeType](thing.replace(co_filename=os.path.basename(thing.co_filename)))
         if isinstance(thing, io.IOBase) and thing.closed:
             return type(None), ()
         return super().reducer_override(thing)
