@@ -135,7 +135,7 @@ def test_odd_names_reach_the_terminal_and_the_preview_spelt_out(capsys):
 
 
 def test_an_export_does_not_say_where_the_users_functions_were_written(tmp_path):
-    learn = line_learner(after_batch=lambda part: part * 2)
+    learn = line_learner(learner_options={"splitter": lambda model: list(model.parameters())})
     learn.export(tmp_path / "model.pkl")
     assert str(Path(__file__).parent).encode() not in (tmp_path / "model.pkl").read_bytes()
-    assert load_learner(tmp_path / "model.pkl").dls.after_batch(torch.ones(1)) == 2
+    assert load_learner(tmp_path / "model.pkl").splitter(learn.model) == list(learn.model.parameters())
