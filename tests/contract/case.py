@@ -22,7 +22,6 @@ class Case:
     train_flags = []  # For a quick `fastbunch train`
     drawn_by_rank = {}  # Block options that turn off any augmentation which each rank draws for itself
     rank_tolerance = 1e-3  # How far two ranks' figures may be from one process's, after training
-    waits_for_the_device = []  # Callbacks that need the values of a batch, which the meta device lacks
 
     def long_run_callbacks(self):
         """The pipeline's callbacks that a resumed run must reproduce."""
@@ -76,6 +75,10 @@ class Case:
     def predict_inputs(self, folder):
         """Arguments for `fastbunch predict MODEL`."""
         raise NotImplementedError
+
+    def own(self):
+        """What `load_pretrained` must be given. A pipeline outside the library is all the user's own."""
+        return [] if self.has_commands else [self.block_type(**self.block_options)]
 
     def fitted(self, dls):
         """Whatever the block works out from the data, as plain values; None if it works out nothing."""

@@ -5,7 +5,7 @@ import pytest
 from fastbunch.cli import PIPELINES
 
 
-@pytest.fixture(params=[*PIPELINES, "dna"])
+@pytest.fixture(params=[*PIPELINES, "dna", "causal", "tagging"])
 def case(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return import_module(f"{request.param}.case").CASE()

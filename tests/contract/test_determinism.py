@@ -1,5 +1,6 @@
 """Promise 3: same seed, same batches. Also the loader's share of resuming and of ranks."""
 
+import json
 import pickle
 import random
 
@@ -125,6 +126,35 @@ def test_a_loader_goes_on_from_its_state(case, source, dls):
         batches.append(batch)
         states.append(dls.train.state_dict())
     following, other = list(dls.train), case.loaders(source).train
-    for number, state in enumerate(states):
+    for number, state in enumerate(states[:-1]):
         other.load_state_dict(state)
-        assert same_batches(other, batches[number + 1 :] or following)
+        assert same_batches(other, batches[number + 1 :])
+    other.load_state_dict(states[-1])
+    assert not list(other) and same_batches(other, following)  # As in torchdata, the last batch leaves an empty rest
+
+
+def test_a_state_is_plain_data_and_serves_any_workers_and_ranks(case, source, dls):
+    batches = iter(dls.train)
+    next(batches)
+    state = json.loads(json.dumps(dls.train.state_dict()))
+    rest = list(batches)
+    assert dls.train.state_dict() == state | {"epoch": 1, "step": 0}
+    with_workers = dls.train.new(num_workers=2)
+    with_workers.load_state_dict(state)
+    assert with_workers.state_dict() == state and same_batches(with_workers, rest)
+    resumed, whole = (dls.train.new(bs=2, rank=1, world_size=2) for _ in range(2))
+    resumed.load_state_dict(state)
+    whole.set_epoch(0)
+    assert same_batches(resumed, list(whole)[1:])
+
+
+def test_the_state_of_other_data_is_refused(case, source, dls, tmp_path):
+    (tmp_path / "other").mkdir()
+    case.write(tmp_path / "other", case.n_items + 6)
+    for other, fault in [
+        (case.loaders(tmp_path / "other"), "the data set"),
+        (case.loaders(source, seed=1), "seed is 1 instead of 0"),
+        (case.loaders(source, bs=2), "batch size is 2 instead of 4"),
+    ]:
+        with pytest.raises(ValueError, match=fault):
+            other.train.load_state_dict(dls.train.state_dict())

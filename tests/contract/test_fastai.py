@@ -205,21 +205,3 @@ def test_training_without_validation(case, source):
         learn.fit(1)
     assert len(dls.train_ds) == case.n_items and learn.final_record[1] is None
     assert learn.predict(dls.train_ds.items[0])[0] is not None
-
-
-def test_a_step_needs_nothing_from_the_host(case, source):
-    """On the meta device, any tensor left on the CPU and any read of a value raises."""
-    learn = case.learner(case.loaders(source, device="meta"))
-    batch, n_inp = learn.dls.one_batch(), learn.dls.n_inp
-    loss = learn.loss_func(learn.model.to("meta")(*batch[:n_inp]), *batch[n_inp:])
-    loss.backward()
-    assert all(part.is_meta for part in (*batch, loss))
-
-
-@pytest.mark.cuda
-def test_training_on_a_gpu(case, source, dls):
-    on_gpu = case.loaders(source, device="cuda")
-    assert all(torch.allclose(a.cpu(), b) for a, b in zip(on_gpu.valid.one_batch(), dls.valid.one_batch(), strict=True))
-    learn = case.learner(on_gpu)
-    learn.fit(1)
-    assert math.isfinite(learn.final_record[1]) and case.use(learn)

@@ -7,9 +7,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation, ShortEpochCallback
-from fastai.learner import Recorder
 from fastai.optimizer import SGD
-from torch._subclasses import FakeTensorMode
 
 from fastbunch import CheckpointCallback
 from fastbunch.cli import main
@@ -96,28 +94,6 @@ def test_losses_are_float32_under_autocast(learn, dtype, monkeypatch):
     loss.backward()
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(exact.item(), rel=0.05)
     assert all(each.grad.isfinite().all() for each in learn.model.parameters() if each.grad is not None)
-
-
-def test_a_fit_leaves_nothing_on_the_host(case, source):
-    class Devices(Callback):
-        def after_loss(self):
-            found.update(part.device.type for part in (*self.xb, *self.yb, self.loss))
-
-    learn, found = case.learner(case.loaders(source, device="meta"), metrics=[]), set()
-    learn.remove_cbs([Recorder, *case.waits_for_the_device])
-    with learn.no_bar():
-        learn.fit(1, cbs=Devices())
-    assert found == {"meta"}
-
-
-def test_fake_tensors_find_no_mixed_devices(case, source):
-    """Fake tensors also check the operations that the meta device lets pass, such as `gather`."""
-    dls = case.loaders(source, device="meta")
-    learn, batch = case.learner(dls), dls.one_batch()
-    learn.model.to("meta")
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        batch = [mode.from_tensor(part) for part in batch]
-        assert learn.loss_func(learn.model(*batch[: dls.n_inp]), *batch[dls.n_inp :]).device.type == "meta"
 
 
 def test_a_compiled_model_trains_and_exports(case, source):

@@ -88,7 +88,7 @@ def cluster(tmp_path_factory):
 def corpus(tmp_path, monkeypatch):
     """Six Parquet files, each of which is a shard, and a tokenizer."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(preparing, "_SHARD_BYTES", 1)
+    monkeypatch.setattr(preparing, "divide", lambda found, *_: [[each] for each in found])
     Path("raw").mkdir()
     for number, split in enumerate(["train"] * 5 + ["validation"]):
         texts = [document(8 * number + offset) for offset in range(8)]
@@ -123,10 +123,11 @@ def test_a_job_array_finishes_a_set_that_needs_no_raw_file(corpus, monkeypatch, 
 
 def test_only_missing_shards_are_prepared_again_and_damage_is_named(corpus):
     assert main(["prepare", "text", "raw", "--out", "set", *corpus]) == 0
-    first, *others = sorted(Path("set/shards").glob("*.items.npz"))
+    first, *others = sorted(Path("set/shards").glob("*.npz"), key=lambda path: b"parquet" not in path.read_bytes())
+    others = [path for path in others if path.name[:24] != first.name[:24]]  # Those of the other jobs
     written = [path.stat().st_mtime_ns for path in others]
     first.write_bytes(first.read_bytes().replace(b"parquet", b"parquit"))
-    with pytest.raises(DataError, match=f"{first.name}: is missing or damaged"):
+    with pytest.raises(DataError, match=f"{first.name}: is damaged, missing"):
         read_text("set")
     (leftover := first.with_name(f".{first.name}.0123abcd.part")).touch()
     assert main(["prepare", "text", "raw", "--out", "set", *corpus]) == 0

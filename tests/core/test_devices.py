@@ -13,6 +13,7 @@ from fastbunch.core.data import kernels
 from fastbunch.core.data.loading import loader as loader_module
 from fastbunch.core.data.loading import runtime
 from processes import in_processes
+from simdevice import StepWaits
 
 
 def test_a_rank_takes_its_own_gpu_before_anything_is_sent(monkeypatch):
@@ -24,8 +25,9 @@ def test_a_rank_takes_its_own_gpu_before_anything_is_sent(monkeypatch):
     assert {*chosen, *(loader.device for loader in learn.dls.loaders)} == {torch.device("cuda", 3)}
 
     monkeypatch.setattr("fastai.learner.load_model", lambda *_, device, **__: chosen.append(str(device)))
+    monkeypatch.setattr(learn.model, "to", lambda device: chosen.append(str(device)))
     learn.load("model")
-    assert chosen[-1] == "cuda:3"
+    assert chosen[-2:] == ["cuda:3", "cuda:3"]
 
 
 def test_a_batch_that_was_pinned_into_a_list_still_meets_typed_transforms(monkeypatch):
@@ -43,9 +45,14 @@ def test_a_batch_that_was_pinned_into_a_list_still_meets_typed_transforms(monkey
     assert type(batch) is tuple and torch.equal(batch[0], expected)
 
 
-def test_the_seed_reaches_the_devices_generator(monkeypatch):
+def test_a_copy_to_apples_gpus_blocks(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: non_blocking)
+    assert runtime.send(torch.ones(2), torch.device("mps")) is False
+
+
+def test_the_seed_reaches_the_devices_generator(monkeypatch, sim):
     generator, drawn = torch.Generator().manual_seed(9), []
-    monkeypatch.setattr(runtime, "_generators_on", lambda device: [generator] * (device.type == "meta"))
+    monkeypatch.setattr(runtime, "_generators_on", lambda device: [generator] * (device == sim))
 
     class Draw(ItemTransform):
         def encodes(self, batch):
@@ -54,24 +61,17 @@ def test_the_seed_reaches_the_devices_generator(monkeypatch):
 
     before = generator.get_state()
     for seed in (0, 0, 1):
-        loader = line_learner(device="meta", seed=seed).dls.train
+        loader = line_learner(device=sim, seed=seed).dls.train
         loader.after_batch.add(Draw())
         loader.one_batch()
     assert drawn[0] == drawn[1] != drawn[2] and torch.equal(generator.get_state(), before)
 
 
-def test_no_step_reads_its_loss():
-    class Stop(Callback):
-        order = 100
-
-        def after_batch(self):
-            if self.iter + 1 == self.n_iter:
-                raise InterruptedError("before the epoch is logged")
-
-    learn = line_learner(device="meta")
-    with pytest.raises(InterruptedError):
-        learn.fit(1, cbs=Stop())
-    assert len(learn.recorder.losses) == 5 and all(loss.is_meta for loss in learn.recorder.losses)
+def test_no_step_reads_its_loss(sim):
+    learn = line_learner(device=sim)
+    with learn.no_bar():
+        learn.fit(1, cbs=(steps := StepWaits()))
+    assert steps.found == [] and [loss.is_cpu for loss in learn.recorder.losses] == [True] * 5
 
 
 def validate_shared(n_ranks):

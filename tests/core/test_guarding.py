@@ -10,6 +10,7 @@ from fastai.data.transforms import ColReader, IndexSplitter, RandomSplitter
 
 from fastbunch import DataError, dataset_splitter
 from fastbunch.core.data.groups import similar_sets
+from fastbunch.strokes import StrokeBlock, demo_words
 from fastbunch.text import MaskedTextBlock, MaskedTextDataBunch, read_text
 
 
@@ -85,3 +86,13 @@ def test_chains_and_patterns_do_not_swallow_a_list():
     pattern = [f"order {n} of the year {n + 1} was sent by post to the usual address in town" for n in range(100)]
     for texts in (chain, chain + [text(number) for number in range(300)], pattern):
         assert np.unique(similar_sets(read_text(texts)), return_counts=True)[1].max() <= 10
+
+
+def test_a_writer_is_never_on_both_sides():
+    items = demo_words(60, n_writers=6)
+    with pytest.raises(DataError, match=r"dataset_splitter\(\)"):
+        DataBlock(StrokeBlock(), splitter=RandomSplitter(seed=0)).dataloaders(items)
+    dblock = DataBlock(StrokeBlock(), splitter=IndexSplitter([0]))
+    with pytest.warns(UserWarning, match="relatives of held-out ones, and are not trained on"):
+        assert items[0].writer not in dblock.dataloaders(items).train_ds.items.writers
+    assert items[0].writer in dblock.dataloaders(items, groups=False).train_ds.items.writers

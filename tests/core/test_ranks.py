@@ -13,6 +13,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import load_learner
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from core.line import line_learner
 from fastbunch import CheckpointCallback
@@ -44,16 +45,35 @@ def fit_line(folder, noisy, *more):
     return outcome(learn)
 
 
-def test_sigterm_on_one_rank_stops_all_at_one_step_and_they_resume_exactly():
+@pytest.mark.parametrize("step", [6, 7])  # One of them lies between two updates
+def test_sigterm_on_one_rank_stops_all_at_one_step_and_they_resume_exactly(step):
     _, whole = in_processes(fit_line, "whole", True, ranks=2)
-    assert in_processes(fit_line, "run", True, Kill(6, signal.SIGTERM, rank=1), ranks=2)[0] == [143, 143]
+    assert in_processes(fit_line, "run", True, Kill(step, signal.SIGTERM, rank=1), ranks=2)[0] == [143, 143]
     _, resumed = in_processes(fit_line, "run", True, ranks=2)
     assert all(identical(each, whole[0]) for each in [whole[1], *resumed])
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 3), (2, 1), (1, 2)])
-def test_resuming_on_another_number_of_ranks(before, after):
-    assert in_processes(fit_line, "run", False, Kill(6, signal.SIGTERM), ranks=before)[0] == [143] * before
+def exchanges():
+    class Count(Callback):
+        def before_fit(self):
+            self.steps = []
+            self.fitting.parallel.register_comm_hook(None, self.exchange)
+
+        def exchange(self, state, bucket):
+            self.steps.append(self.train_iter)
+            return allreduce_hook(state, bucket)
+
+    line_learner(bs=3).fit(2, cbs=[count := Count(), GradientAccumulation(9)])
+    return count.steps
+
+
+def test_gradients_are_exchanged_only_before_an_update():
+    assert in_processes(exchanges, ranks=2)[1] == [[2, 5, 8]] * 2
+
+
+@pytest.mark.parametrize(("before", "after", "step"), [(2, 3, 6), (2, 3, 7), (2, 1, 6), (1, 2, 6)])
+def test_resuming_on_another_number_of_ranks(before, after, step):
+    assert in_processes(fit_line, "run", False, Kill(step, signal.SIGTERM), ranks=before)[0] == [143] * before
     assert close(in_processes(fit_line, "run", False, ranks=after)[1][0], fit_line("whole", False))
 
 

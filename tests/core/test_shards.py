@@ -19,8 +19,6 @@ from core.test_reading import parsed, start_reader  # noqa: F401
 from core.words import WordList, parse_word, read_words, write_words
 from fastbunch import DataError, Limits, read_items
 from fastbunch.cli import main
-from fastbunch.core.data import cache as cache_module
-from fastbunch.core.data import store
 from fastbunch.core.data.store import pack
 from fastbunch.core.io import remote
 from helpers import quietly, reasons
@@ -155,15 +153,10 @@ def test_a_lack_of_other_room_is_not_blamed_on_the_cache(folder):
     assert "FASTBUNCH_CACHE" not in str(caught.value)
 
 
-def test_a_large_store_is_read_again_only_after_it_was_written_to(folder, cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "_ALWAYS_CHECKED", 0)
+def test_a_store_that_rots_is_built_again(folder, cache):
     read_words(folder)
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "_check_offsets", None)
-        assert list(read_words(folder)) == WORDS
     (entry,) = cache.glob("*/*.npz")
     before = entry.stat()
-    time.sleep(0.02)
     entry.write_bytes(entry.read_bytes().replace(b"word7word8", b"word7ward8"))
     os.utime(entry, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert list(read_words(folder)) == WORDS

@@ -15,7 +15,9 @@ _MIGRATIONS = {
     ("name", 2): ("moves", "moved"),
     ("modules", 1): ("moves", "link_modules"),
     ("flags", 1): ("checkpoints", "train_defaults"),
+    ("prepared", 1): ("prepared", "upgraded"),
     ("checkpoint", 1): ("checkpoints", "upgraded"),
+    ("defaults", 2): ("checkpoints", "restore_defaults"),
 }
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['first_checksum', 'StoredAugment', 'StoredEncode', 'StoredDetectionLoader', 'Unchosen', 'QualityLoss',
-           'train_defaults', 'second_checksum', 'upgrade_checkpoint']
+           'train_defaults', 'second_checksum', 'upgrade_checkpoint', 'restore_defaults']
 
 # %% ../../../nbs/api/migrations/15_detection.ipynb #cad03ab2
 import json
@@ -16,12 +16,12 @@ from fastai.optimizer import Adam, adam_step
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..core.data.loading.identity import differences, facts_of
 from ..core.data.store import Record
-from ..core.train.identity import differences, facts_of
 from ..detection.augment.recipe import Recipe
 from ..detection.block import DetectionBlock
 from ..detection.lists import DetectionItemList
-from ..detection.models.losses import CenterLoss, ContrastLoss
+from ..detection.models.losses import CenterLoss, ContrastLoss, DetectionLoss
 from ..detection.models.model import CenterNet
 from ..detection.models.optimizer import head_muon
 from ..detection.models.parts import Parts
@@ -86,7 +86,7 @@ class QualityLoss(ContrastLoss):
         return 2 * scoring.sum((1, 2)) + 4 * (shares * placing).sum(1)
 
 # %% ../../../nbs/api/migrations/15_detection.ipynb #3dd25fbe
-first_checksum = partial(checkpoints.first_checksum, later_fields=("component",))
+first_checksum = partial(checkpoints.first_checksum, later_fields=("component", "corners"))
 
 
 def train_defaults(facts: dict[str, str]) -> dict[str, Any]:
@@ -97,13 +97,14 @@ def train_defaults(facts: dict[str, str]) -> dict[str, Any]:
 
 
 def _restore_transforms(collator: Any, facts: dict[str, str], is_first_release: bool, is_deep: bool) -> None:
+    collator.encoder.tiling = None
     for transform in filter(None, (collator.find(AugmentDetection), collator.encoder)):
         if collator.block.size is None and transform.is_own:
             transform.size = tuple(json.loads(facts["EncodeDetection.size"]))
         if is_deep:
             transform.value_range = "full"
         if isinstance(transform, AugmentDetection):
-            transform.drops_specks = True
+            transform.drops_specks = transform.mixes_any = True
             transform.flip_idx = collator.encoder.mirror or list(range(collator.encoder.n_keypoints))
             if is_first_release and transform.augment is True:
                 transform.augment = "deim"
@@ -161,3 +162,18 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Any) -> None:
         _restore_transforms(loader.collator, facts, is_first_release, is_deep)
     _check_recipe(learn.dls.train.collator, facts)
     _restore_learner(learn, facts)
+
+
+def restore_defaults(facts: dict[str, str], learn: Any) -> None:
+    "There were no tiles, a plain `CenterNet` had `CenterLoss`, and an object could have several classes."
+    for collator in (loader.collator for loader in learn.dls.loaders if "EncodeDetection.size" in facts):
+        if collator.tiling and collator.block.tile is None and facts.get("tile", "None") == "None":
+            collator.encoder.tiling, collator.encoder.size = None, tuple(json.loads(facts["EncodeDetection.size"]))
+        if "tile" not in facts and (augment := collator.find(AugmentDetection)):
+            augment.mixes_any = True
+    new, was_plain = learn.loss_func, facts.get("the loss") == "CenterLoss" and isinstance(learn.model, CenterNet)
+    if was_plain and type(new) is ContrastLoss and not new.parts.width:
+        learn.loss_func = CenterLoss()
+        learn.loss_func.max_detections = new.max_detections
+    if isinstance(learn.loss_func, DetectionLoss) and facts.get("the loss.multi_label", "True") == "True":
+        learn.loss_func.multi_label = True

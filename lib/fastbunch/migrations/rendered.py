@@ -4,9 +4,11 @@
 
 # %% auto #0
 __all__ = ['FIRST_RELEASE', 'FormerRenderText', 'FirstShaper', 'FirstRenderText', 'draw_as_before', 'StoredPress',
-           'StoredRenderedLoader', 'StoredRenderText', 'Font', 'train_defaults', 'upgrade_checkpoint']
+           'WordSpanCollator', 'StoredRenderedLoader', 'StoredRenderText', 'Font', 'train_defaults',
+           'upgrade_checkpoint']
 
 # %% ../../../nbs/api/migrations/14_rendered.ipynb #7b2f39b4
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -20,7 +22,10 @@ from fastai.learner import Learner
 from fastai.torch_core import TensorImageBW
 from fasttransform import Transform
 
-from ..core.train.identity import Facts, differences, facts_of
+from ..core.data.loading.collator import Fields
+from ..core.data.loading.identity import Facts, differences, facts_of
+from ..core.data.loading.passes import Epoch
+from ..core.data.plans import Rows
 from ..language.transforms import as_text_item
 from .checkpoints import is_from_first_release
 from .loaders import StoredLoader
@@ -91,6 +96,27 @@ class StoredPress:
         pass
 
 
+class WordSpanCollator(RenderedTextCollator):
+    "Gives the third input of `Patches(words=n)`: each word's first patch and the one after its last, or else -1."
+
+    n_words: int
+
+    def fields(self) -> Fields:
+        return Fields({"patches": 255, "attention": 0, "words": -1}, {})
+
+    def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
+        paging, _ = epoch.tables
+        (patches, attention, _, fitted), _ = epoch.pack.draw(paging.documents, paging.pages.of(rows.slots))
+        spans, renderer = np.full((len(patches), self.n_words, 2), -1), epoch.pack.drawer.fitter.renderer
+        for row, (ids, places, count) in enumerate(zip(fitted.window.ids, fitted.places, fitted.counts, strict=True)):
+            text = bytes(ids[:count].astype(np.uint8)).decode(errors="replace")
+            for number, word in zip(range(self.n_words), re.finditer(r"\S+", text), strict=False):
+                letters = places[places >= 0][word.start() : word.end()]
+                first, last = renderer.patches_of(fitted.lines, np.full(len(letters), row), letters)
+                spans[row, number] = first.min(), last.max() + 1
+        return patches, attention, spans
+
+
 class StoredRenderedLoader(StoredLoader):
     "Stands in for `RenderedTextLoader`."
 
@@ -105,6 +131,9 @@ class StoredRenderedLoader(StoredLoader):
         collator.tokenizer, is_first_release = state["tokenizer"], vars(state["settings"]).get("as_first_release", True)
         if transform := draw_as_before(collator, collator.block.settings, is_first_release):
             transform.fallbacks, transform.last_resorts = state.get("fallbacks") or (), state.get("_last_resorts", ())
+        if n_words := vars(state["settings"].patches).get("words"):
+            collator.__class__ = WordSpanCollator
+            vars(collator)["n_words"] = n_words
 
 
 class StoredRenderText(Transform):

@@ -23,7 +23,6 @@ from filelock import FileLock, Timeout
 from .store import Columns, Store, open_store, write_store
 from ..io.context import ReadContext
 from ..io.files import WriteError, atomic_write, cache_folder, digest
-from ..io.paths import stamp_of
 from ..io.report import DataError, MachineError
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #c30f7a78
@@ -39,28 +38,18 @@ def _manifest(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def _note(path: Path, about: str) -> None:
-    with atomic_write(path.with_name("manifest.json")) as file:
-        file.write(
-            json.dumps({"about": about, "store": path.name, "stamp": stamp_of(str(path), ReadContext())}).encode()
-        )
+def _note(folder: Path, about: str) -> None:
+    with atomic_write(folder / "manifest.json") as file:
+        file.write(json.dumps({"about": about}).encode())
 
 # %% ../../../../nbs/api/core/data/02_cache.ipynb #335c6caf
-_ALWAYS_CHECKED = 1 << 25  # Bytes
-
-
 def open_cached(path: Path) -> Store | None:
     "The store at `path` in an entry, unless it is missing or damaged."
     try:
-        is_large = path.stat().st_size > _ALWAYS_CHECKED
-        manifest = _manifest(path.parent) if is_large else {}
-        is_known = (manifest.get("store"), manifest.get("stamp")) == (path.name, stamp_of(str(path), ReadContext()))
-        store = open_store(path, verify=not is_known)
-    except (DataError, FileNotFoundError, NotADirectoryError):
+        store = open_store(path)
+    except DataError:
         return None
     with suppress(OSError):  # A cache that is read-only still serves
-        if manifest.get("store") == path.name and not is_known:
-            _note(path, manifest["about"])
         os.utime(path.parent)  # Its last use, for pruning
     return store
 
@@ -111,7 +100,7 @@ def current_store(path: Path, build: Callable[[], None], about: str = "") -> Sto
             return store
         _remove([path])
         build()
-        _note(path, about)
+        _note(path.parent, about)
         _remove(each for each in path.parent.glob("*.npz") if each != path)
         return open_store(path, verify=False)
 
@@ -144,7 +133,7 @@ def _is_entry(path: Path) -> bool:
     if path.is_file():
         return zipfile.is_zipfile(path) and zipfile.Path(path, "meta.json").exists()
     own = r"[0-9a-f]{24}(\.npz|\.zip)?|\.scratch|\.[0-9a-f]{32}|\..*\.part" + "|manifest.json" * (
-        "stamp" in _manifest(path)
+        "about" in _manifest(path)
     )
     names = os.listdir(path)
     return bool(names) and all(re.fullmatch(own, name) for name in names)

@@ -84,7 +84,9 @@ def derived_store(
     if name in known:
         return known[name]
     whole = partial(work, store, np.arange(len(store))) if not (store.origin and len(store)) else None
-    if isinstance(store, PatchedStore):
+    if (prepared := store.prepared(name)) is not None:
+        known[name] = prepared
+    elif isinstance(store, PatchedStore):
         parts = [take(derived_store(each, kind, key, work, label).columns, rows) for each, rows in store.origins]
         known[name] = Store(join(parts), {})
     elif whole is None:

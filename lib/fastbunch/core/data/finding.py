@@ -64,6 +64,7 @@ class Wanted(NamedTuple):
     unread_suffixes: Collection[str] = ()  # Those that it cannot read, but that data of its kind may have
     recurse: bool = True
     data_columns: Collection[str] = ()  # A table with one of these holds the data itself, whatever else it names
+    plain_text: Collection[str] = ()  # Of the files that can be cut at any blank line
     whole_archives: bool = False  # Find an archive itself, for someone else to open
 
 

@@ -73,6 +73,8 @@ class ItemList(Generic[ItemType]):
     _location_fields: ClassVar[tuple[str, ...]] = ("source",)  # How the fields start that are no part of the content
     _format: ClassVar[int] = 1  # That of a saved list
     distinguishing_fields: ClassVar[tuple[str, ...]] = ()  # Those in which items with the same first key may differ
+    vocabulary_fields: ClassVar[tuple[str, ...]] = ()  # Those of whose values a block makes a vocabulary
+    stream: Any = None  # Of a prepared set that is too large to hold
 
     def __init__(
         self,
@@ -198,6 +200,20 @@ class ItemList(Generic[ItemType]):
         starts = offsets[self._rows]
         return values, starts, offsets[self._rows + 1] - starts
 
+    def strings(
+        self,
+        name: str,  # A field of the records that is text
+    ) -> list[str]:
+        "That field of each item."
+        values, starts, lengths = self.column(name)
+        text, spans = values.view(np.uint8).data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return [str(text[first:end], "utf-8", "surrogatepass") for first, end in spans]
+
+    def item_bytes(self) -> np.ndarray:
+        "How much room each item's record takes."
+        columns = map(self.column, self._store.columns)
+        return sum((8 + lengths * values[:1].nbytes for values, _, lengths in columns), np.zeros(len(self), np.int64))
+
     @property
     def splits(self) -> np.ndarray:
         "The split that the data itself puts each item in; empty where it names none."
@@ -211,6 +227,11 @@ class ItemList(Generic[ItemType]):
         if letters.max() < 128:  # Then bytes are code points, and nothing needs decoding
             return letters.astype(np.uint32).view(f"U{len(places)}")[:, 0]
         return np.char.decode(letters.view(f"S{len(places)}")[:, 0])
+
+    def split_counts(self) -> dict[str, int]:
+        "How many items each of the `splits` has."
+        names, counts = np.unique(self.splits, return_counts=True)
+        return dict(zip(names.tolist(), counts.tolist(), strict=True))
 
     def split(self, *names: str) -> Self:
         'The items of the splits called `names`, such as "train", "val" and "test".'

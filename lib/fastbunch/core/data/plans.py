@@ -63,14 +63,15 @@ class ItemPlan(Plan):
         drop_last: bool = False,  # Leave out a short final step
     ) -> None:
         self.order = order[: len(order) // bs * bs] if drop_last and len(order) > bs else order
-        self.bs = bs
+        self.bs, self._offsets, self._fresh = bs, np.zeros(bs, np.int64), np.ones(bs, bool)
 
     def __len__(self) -> int:
         return -(-len(self.order) // self.bs)
 
     def rows(self, step: int) -> Rows:
-        slots = np.arange(step * self.bs, min((step + 1) * self.bs, len(self.order)))
-        return Rows(step, slots, np.zeros_like(slots), np.ones(len(slots), bool), self.order[slots])
+        first, end = step * self.bs, min((step + 1) * self.bs, len(self.order))
+        n = end - first
+        return Rows(step, np.arange(first, end), self._offsets[:n], self._fresh[:n], self.order[first:end])
 
 # %% ../../../../nbs/api/core/data/16_plans.ipynb #6e6f15bb
 def bucketed_plan(
@@ -84,7 +85,7 @@ def bucketed_plan(
     order = order[np.argsort(lengths[order], kind="stable")]
     order = order[np.argsort(np.arange(len(order)) + rng.uniform(0, 4 * bs, len(order)))]
     n_full = len(order) // bs * bs
-    return ItemPlan(np.r_[rng.permutation(order[:n_full].reshape(-1, bs)).ravel(), order[n_full:]], bs)
+    return ItemPlan(np.append(rng.permutation(order[:n_full].reshape(-1, bs)), order[n_full:]), bs)
 
 # %% ../../../../nbs/api/core/data/16_plans.ipynb #7c9c13b9
 class StreamPlan(Plan):

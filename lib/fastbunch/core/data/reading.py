@@ -145,6 +145,12 @@ def _through_cache(
     )
 
 
+def _is_little_work(found: list[Found], safe_suffixes: Collection[str]) -> bool:
+    "Whether parsing takes about as long as starting a worker, a tenth of a second, and is safe without one."
+    is_small = sum(each.size + 10_000 for each in found) < 4_000_000
+    return is_small and all(each.source.suffix in safe_suffixes and not is_url(each.source.name) for each in found)
+
+
 def _in_memory(found: list[Found], parsing: _Parsing) -> Store:
     results = list(parsing.all([(str(number), each.source) for number, each in enumerate(found)]))
     reports = {name: report for done in results for name, report in done.reports.items()}
@@ -169,6 +175,7 @@ def read_items(
     suffixes: Collection[str],  # Which files of a folder to read
     key: object,  # Plain data: the parser's version, and each option that changes its records
     unread_suffixes: Collection[str] = (),  # Those that are not read, but are named in the report if a folder has them
+    safe_suffixes: Collection[str] = (),  # Those whose parser cannot crash a process, so that a few need no worker
     own_limits: Collection[Limit] = (),  # The limits that the parser applies, besides the common ones
     data_columns: Collection[str] = (),  # A table with one of these holds the data itself, and is no table of metadata
     metadata: object = None,  # A table with a row for each file; one that lies with the files is found, unless False
@@ -178,6 +185,7 @@ def read_items(
     limits: Limits | None = None,  # What one file may ask of the reader
     encoding: str | None = None,  # Of the text files; UTF-8, or what a byte-order mark says, if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    cache_limit: int | str | None = None,  # The most disk for a remote prepared set; a quarter of the free if left out
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core, or for each job, if left out
     before_parsing: Callable[[list[Source]], None] | None = None,  # Loads what forked workers should inherit
@@ -187,6 +195,7 @@ def read_items(
     "Parse everything in `source` into a `list_type`."
     check_choice("errors", errors, get_args(Errors))
     options = {"limits": limits, "encoding": encoding, "storage_options": storage_options, "executor": executor}
+    options["cache_limit"] = cache_limit
     (given, context), report = given_sources(source, **options), Report()
     refuse_unknown(context.limits.changed, {limit.name for limit in (*COMMON_LIMITS, *own_limits)})
     if (finished := read_finished(list_type, given)) is not None:
@@ -195,12 +204,13 @@ def read_items(
                 f"{given[0].name} is already read, with its metadata; give `metadata=` when the files are read"
             )
         return announced(finished, errors)
-    if n_workers is None:
-        n_workers = 1 if context.executor else default_workers()
-    check_count("n_workers", n_workers, 0)
-    parsing = _Parsing(parse, n_workers, before_parsing)
+    if n_workers is not None:
+        check_count("n_workers", n_workers, 0)
     if found is None:
         found = find_sources(given, Wanted(suffixes, unread_suffixes, recurse, data_columns), report, metadata)
+    if n_workers is None:
+        n_workers = 0 if _is_little_work(found, safe_suffixes) else 1 if context.executor else default_workers()
+    parsing = _Parsing(parse, n_workers, before_parsing)
     ids = part_ids(found, side_files)
     if ids:
         asked = [each.name if each.data is None else each.data._fingerprint for each in given]

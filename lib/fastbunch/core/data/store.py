@@ -11,20 +11,21 @@ import json
 import math
 import mmap
 import os
+import re
 import shutil
 import struct
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng as zlib
 
-from ..io.arrays import read_npy_header
 from ..io.context import ReadContext
 from ..io.files import FilePath, atomic_write, writing
 from ..io.report import DataError, naming
@@ -123,23 +124,29 @@ class Store:
         "Every field of one record."
         return {name: self.field(name, row) for name in self.columns}
 
-    def records(self, rows: np.ndarray) -> Iterator[Record]:
-        "The records numbered `rows`. Slicing a column for many at a time is several times faster than `record`."
+    def records(self, rows: np.ndarray, names: Container[str] | None = None) -> Iterator[Record]:
+        "The records numbered `rows`, or only their fields in `names`. It is several times faster than `record`."
+        columns = {name: column for name, column in self.columns.items() if names is None or name in names}
         for start in range(0, len(rows), 256):
             some, fields = rows[start : start + 256], list[list[Any]]()
-            for values, offsets in self.columns.values():
-                spans = zip(offsets[some].tolist(), offsets[some + 1].tolist(), strict=True)
-                if values.dtype == _TEXT:
-                    text = values.view(np.uint8).data
+            for values, offsets in columns.values():
+                spans = zip(offsets[some].tolist(), offsets[1:][some].tolist(), strict=True)
+                if values.dtype != _TEXT:
+                    fields.append([values[first:end] for first, end in spans])
+                elif text := values.view(np.uint8).data:
                     fields.append([str(text[first:end], "utf-8", "surrogatepass") for first, end in spans])
                 else:
-                    fields.append([values[first:end] for first, end in spans])
-            yield from (dict(zip(self.columns, row, strict=True)) for row in zip(*fields, strict=True))
+                    fields.append([""] * len(some))
+            yield from map(dict, map(zip, repeat(list(columns)), zip(*fields, strict=True)))
 
     @property
     def checksum(self) -> int | None:
         "That of the file behind the columns, if there is one."
         return self.origin[1] if self.origin else None
+
+    def prepared(self, name: str) -> "Store | None":
+        "What `prepare` derived from these records under `name`, if they are its shards and it did."
+        return None
 
     def check(self) -> None:
         "Called before each epoch. A store that maps a user's own file raises `DataError` here if that has changed."
@@ -216,15 +223,23 @@ def write_store(
             archive.writestr(zipfile.ZipInfo("meta.json"), json.dumps(contents))
 
 # %% ../../../../nbs/api/core/data/00_store.ipynb #9a04ab6e
+# NumPy's own reader parses a header as Python, which is most of the time that opening a small shard takes.
+_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '([^']+)', 'fortran_order': False, 'shape': \(([\d, ]*)\),? ?\} *\n",
+    re.DOTALL,
+)
+
+
 def _map_array(archive: zipfile.ZipFile, mapped: mmap.mmap, name: str, verify: bool) -> np.ndarray:
     member = archive.getinfo(f"{name}.npy")
     # A local zip header has 30 bytes, then a name and an extra field whose lengths it ends with.
     start = member.header_offset + 30 + sum(struct.unpack_from("<HH", mapped, member.header_offset + 26))
     if verify and zlib.crc32(memoryview(mapped)[start : start + member.file_size]) != member.CRC:
         raise DataError(f"damaged: the checksum of {name} is wrong")
-    mapped.seek(start)
-    shape, _, dtype = read_npy_header(mapped)  # type: ignore[arg-type]
-    return np.frombuffer(mapped, dtype, math.prod(shape), mapped.tell()).reshape(shape)
+    if not (header := _HEADER.match(mapped, start)):
+        raise DataError(f"damaged: {name} is no array")
+    shape = tuple(map(int, re.findall(rb"\d+", header[2])))
+    return np.frombuffer(mapped, header[1].decode(), math.prod(shape), header.end()).reshape(shape)
 
 
 def _check_offsets(columns: Columns) -> None:

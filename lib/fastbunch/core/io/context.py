@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from .files import cache_folder
 from .limits import Limits
+from .options import size_in_bytes
 from .report import Report
 
 # %% ../../../../nbs/api/core/io/04_context.ipynb #2739f9b7
@@ -29,6 +30,7 @@ class ReadContext:
     links: Mapping[str, str] = field(default_factory=dict, repr=False)  # From a name to its URL with the secrets
     executor: Any = None  # A Dask `Client` or a `concurrent.futures.Executor` that builds shards
     cache: Path | None = None  # In the place of the machine's own
+    cache_limit: int | str | None = None  # The most that the copies of a remote prepared set may take
     report: Report = field(default_factory=Report, repr=False)  # Told of bytes that were replaced
 
     def __post_init__(self) -> None:
@@ -36,6 +38,8 @@ class ReadContext:
             raise TypeError(f"limits must be a fastbunch.Limits, not a {type(self.limits).__name__}")
         if self.executor is not None and not hasattr(self.executor, "submit"):
             raise TypeError(f"executor must be a Dask Client or an Executor, not a {type(self.executor).__name__}")
+        if self.cache_limit:
+            size_in_bytes(self.cache_limit)
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError as error:

@@ -136,7 +136,9 @@ def _is_directory(entry: os.DirEntry[str]) -> bool:
 # %% ../../../../nbs/api/core/io/07_paths.ipynb #0831a898
 MANIFEST = "fastbunch.json"  # Marks a prepared set
 OUTPUT_MARK = ".fastbunch"  # Marks the folder of a run
-_RESULTS = re.compile(r"model\.pkl|metrics\.csv|checkpoint.*\.pt|sample\.\w+|encoder|pretrained|unfinished|earlier-\d+")
+_RESULTS = re.compile(
+    r"model\.pkl|metrics\.csv|checkpoint.*\.pt|sample\.\w+|model|encoder|pretrained|unfinished|earlier-\d+"
+)
 
 
 def is_hidden(name: str) -> bool:

@@ -10,7 +10,7 @@ __all__ = ['Result', 'is_url', 'is_web', 'without_secrets', 'file_system', 'with
 import io
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import parse_qsl, urlsplit
@@ -68,9 +68,9 @@ Result = TypeVar("Result")
 _PAUSES = (0.2, 1.0, 4.0)  # Seconds before each further try
 
 
-def with_retries(name: str, request: Callable[[], Result]) -> Result:
+def with_retries(name: str, request: Callable[[], Result], pauses: Sequence[float] = ()) -> Result:
     "What `request` returns. Raises `FileNotFoundError`, or `MachineError` after the last try."
-    pauses = list(_PAUSES)
+    pauses = list(pauses or _PAUSES)
     while True:
         try:
             return request()

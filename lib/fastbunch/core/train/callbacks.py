@@ -36,6 +36,10 @@ class LoaderEpochCallback(Callback):
         if self.dl.epoch != self.offset + self.epoch:
             self.dl.seek(self.offset + self.epoch)
 
+    def after_batch(self) -> None:
+        if self.training:  # A stream may have a few more steps than it predicted
+            self.learn.pct_train = min(self.pct_train, 1.0)
+
     def after_fit(self) -> None:
         if self.found_at is not None and is_lr_search(self.learn):
             self.dls.train.seek(self.found_at)
@@ -119,6 +123,6 @@ class ProgressCallback(progress.ProgressCallback):
 
 def bring_losses_home(losses: list[Tensor]) -> None:
     "Move the latest of `losses`, which are still on a device, to the CPU in one copy."
-    n_away = sum(1 for _ in takewhile(lambda loss: loss.device.type not in ("cpu", "meta"), reversed(losses)))
+    n_away = sum(1 for _ in takewhile(lambda loss: not loss.is_cpu, reversed(losses)))
     if n_away:
         losses[-n_away:] = torch.stack(losses[-n_away:]).cpu()

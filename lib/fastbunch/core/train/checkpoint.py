@@ -23,12 +23,12 @@ import torch
 from fastai.callback.core import Callback, CancelValidException
 from fastcore.foundation import L
 
+from ..data.loading.identity import differences, facts_of
 from ..data.loading.loader import PlannedDL
 from ..io.files import FilePath, atomic_write
 from ..io.options import check_count
 from ..io.report import DataError, cause
 from ..io.versions import library_version, migrated
-from .identity import differences, facts_of
 from .learner import BunchLearner
 from .orders import Order, is_lr_search
 from .ranks import from_first, on_any
@@ -168,10 +168,15 @@ class CheckpointCallback(Callback):
                 saved = migrated("checkpoint", version, saved, self.learn)
                 self._began = saved["began"]
                 self._facts = fit_facts(self.learn) | facts_of(self.settings)
+            if saved["facts"] != self._facts:  # A default may have changed, and the format not
+                migrated("defaults", CHECKPOINT_VERSION, saved["facts"], self.learn)
+                self._facts = fit_facts(self.learn) | facts_of(self.settings)
             if changed := differences(saved["facts"], self._facts):
                 raise ValueError(f"Cannot resume from {self.folder}: {changed}. Undo that, or use another folder.")
             fitting.first_epoch, self._rows = saved["epoch"], saved["rows"]
-            self.dls.train.seek(saved["loader_epoch"], saved["step"])
+            loader, chosen = self.dls.train, self.dls.train.chosen_start
+            loader.load_state_dict({**saved.get("loader", {}), "epoch": saved["loader_epoch"], "step": saved["step"]})
+            loader.chosen_start = chosen  # A later learner does not start from here
             restore(self.learn, saved["state"])
             self._pending = saved["state"] if saved["step"] else None
             for row in self._rows:
@@ -179,7 +184,7 @@ class CheckpointCallback(Callback):
 
     def before_train(self) -> None:
         if self._active:
-            self._loader_epoch = self.dl.epoch
+            self._loader_epoch, self._n_steps = self.dl.epoch, self.dl.start_step
         if self._pending is not None:
             restore(self.learn, self._pending)
             self._pending = None
@@ -188,13 +193,14 @@ class CheckpointCallback(Callback):
         if self._active and self.training:
             self._loss = self.loss.detach()
             is_due = self.every_steps is not None and self.train_iter % self.every_steps == 0
-            self._save_if(is_due, self.epoch, self.dl.position[2] + 1)
+            self._n_steps = self.dl.next_place()["step"]
+            self._save_if(is_due, self.epoch, self._n_steps)
         elif self._active and self.learn.fitting.validating and self._stopping:
             raise CancelValidException  # Lets callbacks put back what they swapped for validation
 
     def after_train(self) -> None:
         if self._active:
-            self._random, self._n_steps = random_state(), self.n_iter
+            self._random = random_state()
 
     def after_validate(self) -> None:
         if self._active and self.learn.fitting.validating and on_any(self._stopping)[0]:
@@ -222,6 +228,7 @@ class CheckpointCallback(Callback):
         if self._loss.isfinite().all() and is_finite(self.learn):
             place: dict[str, Any] = {"fit": self.learn.fitting.number, "epoch": epoch, "step": step}
             place |= {"loader_epoch": self._loader_epoch + epoch - self.epoch, "began": self._began}
+            place["loader"] = self.dls.train.next_place()  # Its facts are among those of the fit
             write_checkpoint(self.folder, {**place, "facts": self._facts, "rows": self._rows, "state": state})
         elif not self._warned:
             self._warned = True

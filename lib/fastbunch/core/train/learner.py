@@ -7,9 +7,10 @@ __all__ = ['Fitting', 'BunchLearner']
 
 # %% ../../../../nbs/api/core/train/06_learner.ipynb #904acfd7
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,8 +21,10 @@ import fastai.callback.schedule  # noqa: F401 (adds `fit_one_cycle` and `lr_find
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelEpochException
+from fastai.callback.training import GradientAccumulation
+from fastai.data.transforms import Categorize
 from fastai.learner import Learner
-from fastai.torch_core import to_detach
+from fastai.torch_core import find_bs, to_detach
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
 
@@ -36,7 +39,9 @@ from fastbunch.core.train.callbacks import (
     bring_losses_home,
 )
 from .exporting import PICKLING
+from .folders.saving import save_folder
 from .metrics import MeanLoss, SmoothLoss
+from .optimizer import FusedAdam
 from .orders import is_lr_search
 from .ranks import rank_and_size, shared_out, shared_validation
 
@@ -81,6 +86,7 @@ class BunchLearner(Learner):
     ddp_options: Mapping[str, Any] = {}  # For torch's `DistributedDataParallel`
     fitting: Fitting | None = None
     n_fits: int = 0
+    figures: Mapping[str, float] = {}  # Of the latest fit's last validation, for the model card
     metrics: Any
     dls: Any
     opt: Any
@@ -94,20 +100,25 @@ class BunchLearner(Learner):
         cbs: Any = None,  # Further callbacks
         **options: Any,  # For fastai's `Learner`
     ) -> None:
-        super().__init__(dls, model, cbs=[LoaderEpochCallback(), *L(cbs)], **options)
+        super().__init__(dls, model, cbs=[LoaderEpochCallback(), *L(cbs)], **{"opt_func": FusedAdam, **options})
         if hasattr(self, "recorder"):  # Past `Callback.__setattr__`, which warns of the name
             self.recorder.__dict__.update(loss=MeanLoss(), smooth_loss=SmoothLoss(self.recorder.smooth_loss.beta))
         if type(getattr(self, "progress", None)) is fastai.callback.progress.ProgressCallback:
             self.remove_cb(self.progress)
             self.add_cb(ProgressCallback())
 
+    def _placed_model(self) -> torch.nn.Module:
+        "fastai moves the model to the loaders' device only when a fit begins."
+        device = getattr(self.dls.train, "device", None)
+        return self.model if device is None else self.model.to(device)
+
     @contextmanager
     def evaluating(self) -> Iterator[torch.nn.Module]:
-        "The model in evaluation mode and without gradients, for the length of a block."
+        "The model on the loaders' device, in evaluation mode and without gradients, for the length of a block."
         was_training = self.model.training
         try:
             with torch.no_grad():
-                yield self.model.eval()
+                yield self._placed_model().eval()
         finally:
             self.model.train(was_training)
 
@@ -128,6 +139,9 @@ class BunchLearner(Learner):
                 fitting.parallel, callbacks = fitting.cleanup.enter_context(sharing)
             super().fit(n_epoch, lr, wd, callbacks, *args, **options)
         self.n_fits += not is_search
+        if not is_search and hasattr(self, "recorder") and self.recorder.values:
+            row = zip(self.recorder.metric_names[2:], self.recorder.values[-1][1:], strict=False)
+            self.figures = {name: float(value) for name, value in row if isinstance(value, Real)}
 
     def _add_list_losses(self, fitting: Fitting) -> None:
         if len(self.dls.loaders) > 1 and (mixture := mixture_of(getattr(self.dls.valid, "items", None))):
@@ -160,9 +174,15 @@ class BunchLearner(Learner):
         finally:
             bring_losses_home(getattr(getattr(self, "recorder", None), "losses", []))
 
+    def _only_accumulates(self) -> bool:
+        "Whether no update follows this batch, so that the ranks need not exchange its gradients."
+        accumulating = [cb for cb in self.cbs if isinstance(cb, GradientAccumulation)]
+        return any(cb.count + find_bs(self.yb) < cb.n_acc for cb in accumulating)
+
     def _do_one_batch(self) -> None:
-        parallel = self.fitting.parallel if self.fitting and self.training else None
-        self.pred = (self.model if parallel is None else parallel)(*self.xb)
+        parallel: Any = self.fitting.parallel if self.fitting and self.training else None
+        with parallel.no_sync() if parallel is not None and self._only_accumulates() else nullcontext():
+            self.pred = (self.model if parallel is None else parallel)(*self.xb)
         self("after_pred")
         if len(self.yb):
             self.loss_grad = self.loss_func(self.pred, *self.yb)
@@ -178,6 +198,11 @@ class BunchLearner(Learner):
             if isinstance(getattr(self, "dl", None), PlannedDL)
             else to_detach(b, cpu, gather=False)
         )
+
+    def tta(self, *args: Any, **options: Any) -> Any:
+        "As fastai's `tta`, which alone of its methods leaves the model where it finds it."
+        self._placed_model()
+        return super().tta(*args, **options)
 
     def to_distributed(self, *_: Any, **__: Any) -> Self:
         "Does nothing, since `fit` finds the other ranks by itself. Scripts that use `distrib_ctx` work unchanged."
@@ -197,6 +222,35 @@ class BunchLearner(Learner):
         finally:
             self.dls, self.opt, self.path = dls, optimiser, folder
 
+    def save_pretrained(
+        self,
+        folder: FilePath,  # Made if it is missing
+    ) -> Path:
+        "Write safetensors, JSON and a model card, for `fastbunch.load_pretrained`. Returns `folder`."
+        if not rank_and_size()[0]:
+            save_folder(self, Path(folder).expanduser())
+        return Path(folder).expanduser()
+
+    def save_beside(
+        self,
+        folder: Path,  # What `save_pretrained` has written so far
+    ) -> None:
+        "Add or replace files that only other libraries read."
+        for collator in self.dls.train.blocks.collators.values():
+            collator.save_beside(folder, getattr(self.model, "network", self.model))
+
+    def class_names(self) -> list[Any]:
+        "What the model tells apart, for its card."
+        labels = [each for column in self.dls.train_ds.tls for each in column.tfms.fs if isinstance(each, Categorize)]
+        return [name for each in labels for name in each.vocab]
+
+    def unknown_classes(
+        self,
+        items: Any,  # From the pipeline's reader
+    ) -> list[Any]:
+        "The labels of `items` that the model lacks, if they are part of the items. fastai refuses others itself."
+        return []
+
     def save(self, file: Any, **options: Any) -> Any:
         "As fastai's `save`. The file appears whole or not at all."
         if not isinstance(file, str | Path) or rank_and_size()[0]:
@@ -208,6 +262,7 @@ class BunchLearner(Learner):
 
     def load(self, file: Any, device: Any = None, **options: Any) -> Self:
         "As fastai's `load`, onto this rank's own device."
+        self._placed_model()
         return super().load(file, device=device or getattr(self.dls.train, "device", None), **options)
 
     def __getstate__(self) -> dict[str, Any]:

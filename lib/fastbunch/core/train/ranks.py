@@ -23,10 +23,10 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch.nn.parallel import DistributedDataParallel
 
+from ..data.loading.identity import data_facts, differences
 from ..data.loading.loader import PlannedDL
 from ..data.loading.runtime import own_device, send
 from ..io.options import option_names
-from .identity import data_facts, differences
 from .metrics import n_scored
 from .orders import Order
 
@@ -83,10 +83,8 @@ class AgreeCallback(Callback):
     order, run_valid = Order.SHARE_LOSS, False
 
     def before_batch(self) -> None:
-        _, plan, step = self.dl.position
-        if len(plan.rows(step).slots) % self.dl.world_size and any(
-            isinstance(cb, GradientAccumulation) for cb in self.cbs
-        ):
+        run, plan, step = self.dl.position
+        if len(plan.rows(step).slots) % run.world_size and any(isinstance(cb, GradientAccumulation) for cb in self.cbs):
             raise ValueError(
                 "GradientAccumulation needs as many rows on every rank; use drop_last=True or a smaller bs"
             )

@@ -24,9 +24,9 @@ from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..data.loading.identity import Facts, data_facts, facts_of
 from ..data.loading.runtime import send
 from .callbacks import bring_losses_home
-from .identity import Facts, data_facts, facts_of
 from .ranks import from_all, rank_and_size
 
 # %% ../../../../nbs/api/core/train/07_state.ipynb #4eb2c313
@@ -140,17 +140,31 @@ def _gradient(parameter: Tensor) -> Tensor | bool:
     return parameter.grad if parameter.grad.any() else True
 
 
+def _own_gradients(state: dict[str, Any], rank: int, size: int) -> list[Tensor | bool]:
+    "Between two updates each rank has its own. Another number of ranks starts from their mean."
+    by_rank = [each.get("gradients", state["gradients"]) for each in state["ranks"]]
+    if len(by_rank) == size:
+        return by_rank[rank]
+    means = []
+    for parts in zip(*by_rank, strict=True):
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        means.append(torch.stack(tensors).sum(0) / len(parts) if tensors else any(parts))
+    return means
+
+
 def capture(learn: Learner) -> dict[str, Any]:
     "The state of `learn` between two steps. Every rank must call this; all but rank 0 get an empty one."
     memory = learn.model.get_memory() if hasattr(learn.model, "get_memory") else []
-    ranks = from_all({"random": random_state(), "memory": plain(memory)})
+    gradients = [_gradient(parameter) for parameter in learn.model.parameters()]
+    own = {"random": random_state(), "memory": plain(memory)}
+    ranks = from_all(own | {"gradients": plain(gradients)} if rank_and_size()[1] > 1 else own)
     if rank_and_size()[0]:
         return {}
     recorder, scaler = learn.recorder, getattr(learn, "scaler", None)
     bring_losses_home(recorder.losses)
     state = {
         "model": learn.model.state_dict(),
-        "gradients": [_gradient(parameter) for parameter in learn.model.parameters()],
+        "gradients": gradients,
         "optimiser": learn.opt.state_dict(),
         "scaler": scaler.state_dict() if isinstance(scaler, torch.amp.GradScaler) else None,
         "progress": {"train_iter": learn.train_iter, "pct_train": learn.pct_train},
@@ -176,7 +190,7 @@ def restore(learn: Learner, state: dict[str, Any]) -> None:
     "Give `learn`, after its callbacks' `before_fit`, the state that `capture` took."
     (rank, size), device = rank_and_size(), next(learn.model.parameters()).device
     learn.model.load_state_dict(state["model"])
-    for parameter, gradient in zip(learn.model.parameters(), state["gradients"], strict=True):
+    for parameter, gradient in zip(learn.model.parameters(), _own_gradients(state, rank, size), strict=True):
         if isinstance(gradient, Tensor):
             parameter.grad = gradient.to(device, copy=True)
         else:

@@ -20,7 +20,7 @@ from fasttransform import Pipeline, retain_types
 from ..items import ItemList
 from .arranging import arranged, declared_by, is_foreign, taught, with_own_copies
 from .batcher import Batcher, places_of
-from .columns import AddLabels, Blocks, block_of, subset
+from .columns import AddLabels, Blocks, KeptLabels, block_of, has_fixed_labels, subset
 from .layout import Layout
 from .passes import Pass
 from .runtime import Batch
@@ -100,6 +100,8 @@ class Assembly:
         known = self.item_tfms + self.batch_tfms
         has_changed = [*map(id, item_tfms), *map(id, batch_tfms)] != [*map(id, known)]
         if has_changed:
+            for collator in self.collators.values():
+                collator.review(item_tfms, batch_tfms)
             self._use(item_tfms, batch_tfms, "adapt", known)
         return has_changed
 
@@ -149,6 +151,9 @@ class Assembly:
             columns=columns,
             transforms=transforms,
             collate=partial(_collate, Pipeline(to_tensor)),
+            labels={
+                at: KeptLabels(each) for at, each in columns.items() if at not in present and has_fixed_labels(each)
+            },
             skip_error=SkipItemException,
             mixture=mixture_of(self.dataset.items),
         )

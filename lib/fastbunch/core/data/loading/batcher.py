@@ -68,6 +68,7 @@ class Batcher:
     collate: Callable[[list[Batch]], Batch]  # For the samples of fastai's blocks
     skip_error: type[Exception]  # With which a transform leaves an item out
     mixture: Mixture | None = None
+    labels: dict[int, Callable[[np.ndarray], Any]] = field(default_factory=dict)  # Fixed ones, by their items' indices
     _handed: HandedOut | None = field(default=None, repr=False)
     _whole_split: tuple[Any, np.ndarray, Packs] | None = field(default=None, repr=False)
 
@@ -160,7 +161,7 @@ class Batcher:
             return None, self.lists, [each for each in self.transforms if places_of(each, self.collators)]
         key = run.seed, run.epoch, run.training
         if self._whole_split is None or self._whole_split[0] != key:
-            with seeded_globals(run.seed, run.epoch):
+            with seeded_globals(run.seed, run.epoch, *run.salt):
                 self._whole_split = key, *self._through_users_code(np.arange(self.n_items), self.lists, replace(run))
         _, kept, packs = self._whole_split
         if not len(kept):
@@ -202,7 +203,7 @@ class Batcher:
             packs = {place: pack[drawn] for place, pack in packs.items()}
         first.n_drawn = None if drawn is None else len(drawn)
         packs = self._apply(stages[Stage.EPOCH], packs, run)
-        plan = first.plan(packs[self.first], run.rng(Stream.PLAN))
+        plan = first.plan_together([packs[place] for place in self.collators], run.rng(Stream.PLAN))
         return Planned(run, plan, packs, kept if drawn is None else drawn, stages[Stage.SLOTS])
 
     def prepare(self, planned: Planned) -> dict[int, Epoch]:
@@ -214,10 +215,10 @@ class Batcher:
             for place, pack in ordered.items()
         }
 
-    def _joined(self, epochs: dict[int, Epoch], rows: Rows, stock: Packs) -> Batch:
-        "The tensors of all blocks, in their order."
-        stock_parts: Iterator[Any] = iter(())
-        if self.stock_places:
+    def _joined(self, epochs: dict[int, Epoch], rows: Rows, stock: Packs | None) -> Batch:
+        "The tensors of all blocks, in their order. Without `stock`, fastai's blocks are all among `labels`."
+        stock_parts: Iterator[Any] = (self.labels[at](epochs[self.first].indices(rows)) for at in self.stock_places)
+        if self.stock_places and stock is not None:
             stock_parts = iter(self.collate(list(zip(*(stock[place] for place in self.stock_places), strict=True))))
         batch: list[Any] = []
         for place in self.places:
@@ -253,9 +254,9 @@ class Batcher:
         rows = planned.run.rows(planned.plan, step)
         if not len(rows.slots):
             return None
-        if not self.stock_places and (self.is_fast or not self.rows_are_items):
-            return self._joined(epochs, rows, {})
-        run, indices = replace(planned.run, salt=(step, planned.run.rank)), planned.indices(rows)
+        if epochs and len(self.labels) == len(self.stock_places) and (self.is_fast or not self.rows_are_items):
+            return self._joined(epochs, rows, None)
+        run, indices = replace(planned.run, salt=(*planned.run.salt, step, planned.run.rank)), planned.indices(rows)
         lists = {place: items[indices] for place, items in self.lists.items()}
         with seeded_globals(*run.entropy(Stream.BATCH)):
             kept, packs = self._through_users_code(indices, lists, run)

@@ -8,6 +8,7 @@ __all__ = ['Wanted', 'Role', 'Fields', 'Panel', 'Collator']
 # %% ../../../../../nbs/api/core/data/loading/04_collator.ipynb #66e4974d
 from collections.abc import Sequence
 from enum import Enum
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -190,6 +191,14 @@ class Collator(Options):
         "How much each item counts toward its share of a mixture. A collator that packs rows gives the tokens."
         return np.ones(len(pack), np.int64)
 
+    def count_rows(
+        self,
+        n_items: int,  # In a window of a stream
+        n_values: int | None,  # In what `prepare` derived from them for this block, such as their tokens
+    ) -> int | None:
+        "The rows that those items will make, if that follows from these numbers alone."
+        return n_items if self.rows_are_items else None
+
     def item_order(
         self,
         n: int,  # How many items there are
@@ -205,6 +214,14 @@ class Collator(Options):
     ) -> Plan:
         "The layout of an epoch. Among several blocks, the first of ours makes it for all."
         return ItemPlan(self.item_order(len(items), rng), self.global_bs, self.drop_last)
+
+    def plan_together(
+        self,
+        packs: Sequence[Any],  # Those of all our blocks, this one's first
+        rng: np.random.Generator,  # Seeded for this epoch
+    ) -> Plan:
+        "Override this in the place of `plan` if the layout depends on the other blocks' items too."
+        return self.plan(packs[0], rng)
 
     def prepare(
         self,
@@ -231,6 +248,13 @@ class Collator(Options):
     ) -> Sequence[int]:
         "The indices in `epoch.items` of other items that go into these rows, as those of a mosaic do."
         return ()
+
+    def save_beside(
+        self,
+        folder: Path,  # Of `save_pretrained`
+        network: Any,  # The model, or the one of transformers' that it holds
+    ) -> None:
+        "Write what transformers' pipelines need to prepare this block's inputs."
 
     def decode_row(
         self,

@@ -41,7 +41,7 @@ class Pass:
     device: Any = None  # Where the batches go
     weights: np.ndarray | None = field(default=None, compare=False)  # Each training item's chance of being drawn
     n_drawn: int | None = None  # How many different training items the epoch has, if not all
-    salt: tuple[int, ...] = ()  # Sets a single batch apart, when it is transformed on its own
+    salt: tuple[int, ...] = ()  # Sets apart a window of a stream, or a batch that is transformed on its own
     _generators: dict[Stream, np.random.Generator] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def entropy(

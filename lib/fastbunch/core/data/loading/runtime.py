@@ -23,7 +23,7 @@ Batch = tuple[Any, ...]
 def seeded_globals(*entropy: int, device: torch.device | None = None) -> Iterator[None]:
     "Seed the global generators of Python, NumPy and torch, also on `device`, for the length of a block."
     generators = [torch.default_generator, *([] if device is None else _generators_on(device))]
-    saved = random.getstate(), np.random.get_state(), [generator.get_state() for generator in generators]
+    saved = random.getstate(), _numpy_state(), [generator.get_state() for generator in generators]
     seeds = np.random.SeedSequence(entropy).generate_state(3).tolist()
     random.seed(seeds[0])
     np.random.seed(seeds[1])
@@ -36,6 +36,13 @@ def seeded_globals(*entropy: int, device: torch.device | None = None) -> Iterato
         np.random.set_state(saved[1])
         for generator, state in zip(generators, saved[2], strict=True):
             generator.set_state(state)
+
+
+def _numpy_state() -> Any:
+    state: Any = np.random.get_state(legacy=False)
+    if "key" in state["state"]:
+        state["state"]["key"] = state["state"]["key"].tolist()  # NumPy restores a list five times as fast
+    return state
 
 
 def _generators_on(device: torch.device) -> list[torch.Generator]:
@@ -73,8 +80,9 @@ def send(batch: Any, device: torch.device | None) -> Any:
     if device is None or device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        is_cuda = device.type == "cuda" and batch.is_cpu
-        return (batch.pin_memory() if is_cuda else batch).to(device, non_blocking=is_cuda)
+        if device.type == "cuda" and batch.is_cpu:
+            batch = batch.pin_memory()
+        return batch.to(device, non_blocking=device.type != "mps")  # MPS may read the source after it is freed
     if isinstance(batch, dict):
         return {name: send(part, device) for name, part in batch.items()}
     return type(batch)(send(part, device) for part in batch) if isinstance(batch, tuple | list) else batch

@@ -23,6 +23,7 @@ class BlockTransform(Transform):
     places: tuple[int, ...] | None = None  # The blocks of the `DataBlock` that it is for; None for all that accept it
     is_own = False  # Declared by the block, and so gives way to a user's transform of its class
     is_joint: ClassVar[bool] = False  # One of these serves all blocks at once, so that they change together
+    changes_batches: ClassVar[bool] = True  # False if it only moves work to the device; a run resumes without it too
 
     def adapt(
         self,
