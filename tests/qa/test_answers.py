@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, pre_tokenizers
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastbunch.language.tokenizers import load_tokenizer
 from fastbunch.qa import Answer, AnswerF1, QAItem, QALoss, qa_learner, read_qa, score_answers, write_predictions
@@ -20,6 +19,7 @@ from fastbunch.qa.answers.scoring import score_one
 from fastbunch.qa.collator import latest_windows
 from fastbunch.qa.spans import narrow_span
 from qa.making import bunch, coqa, squad, tokenizer
+from simdevice import waits
 
 FILLER = "The road passes the barn. "
 
@@ -218,18 +218,10 @@ def test_ranks_that_share_a_questions_windows_agree_with_one_process():
     assert [metric.value for metric in metrics] == [expected] * 2 and 0 < expected < 100 and min(alone) < expected
 
 
-def test_decoding_copies_nothing_in_the_background_from_memory_that_is_not_pinned():
-    class Copies(TorchDispatchMode):
-        blocking = []
-
-        def __torch_dispatch__(self, function, types, args, options=None):
-            if function is torch.ops.aten._to_copy.default and args[0].is_cpu:
-                self.blocking.append(not options.get("non_blocking"))
-            return function(*args, **options or {})
-
+def test_decoding_does_not_wait_for_the_device(sim):
     loader = bunch(coqa()).train
-    logits = torch.empty(loader.one_batch()[0].shape, device="meta")
+    logits = torch.zeros(loader.one_batch()[0].shape, device=sim)
     windows, numbers = latest_windows(loader)
-    with Copies():
+    with waits() as found:
         Reading(windows).add(numbers, (logits, logits))
-    assert Copies.blocking == [True]
+    assert found == []

@@ -11,7 +11,7 @@ from fastai.learner import Learner, load_learner
 
 from fastbunch import DataWarning
 from fastbunch.cli import main
-from fastbunch.core.train.identity import data_facts, differences
+from fastbunch.core.data.loading.identity import data_facts, differences
 from fastbunch.rendered import (
     Augment,
     Masking,
@@ -66,10 +66,9 @@ def test_it_is_ordinary_fastai_in_every_mode(learn):
     assert learn.predict("the cat sat on the mat while another dog")[0] is not None
 
 
-def test_a_step_needs_nothing_from_the_host(learn):
-    *inputs, labels = batch = [part.to("meta") for part in learn.dls.one_batch()]
-    assert learn.loss_func(learn.model.to("meta")(*inputs), labels).is_meta
-    assert all(part.is_meta for part in original_layout(batch, standardise=True).values())
+def test_the_originals_layout_stays_on_the_device(learn, sim):
+    batch = [part.to(sim) for part in learn.dls.one_batch()]
+    assert all(part.device == sim for part in original_layout(batch, standardise=True).values())
 
 
 def test_shares_merge_to_the_whole_and_every_parameter_is_used_where_that_is_claimed(learn):

@@ -9,7 +9,6 @@ from fastai.data.all import (
     ColReader,
     DataBlock,
     RegressionBlock,
-    TransformBlock,
     get_text_files,
     parent_label,
 )
@@ -34,6 +33,7 @@ from fastbunch.rendered import (
 )
 from fastbunch.rendered.documents import token_ends
 from fastbunch.rendered.masking import mask_tokens
+from fastbunch.text import EntityF1, SplitText, TagsBlock
 from helpers import quietly, same_batches
 from rendered.making import MeanPatch, encode, images, installed, loaders, pages_of, scored, tokenizer
 from text.making import documents
@@ -410,35 +410,44 @@ def test_the_pixel_preset():
     assert pages_of(dls.valid)[0].counts[2:].sum() == len(LONG * 8)
 
 
+def tagged(words, **options):
+    sentence = SplitText(words, [f"B-{number}" for number in range(len(words))])
+    dblock = DataBlock((RenderedTextBlock(**options), TagsBlock), splitter=lambda _: ([0], [0]))
+    return dblock.dataloaders([sentence], bs=1, group_similar=False, device="cpu")
+
+
 @pytest.mark.parametrize("height", [16, 48])
 @pytest.mark.parametrize("spacing", ["continuous", "words", "bigrams"])
-@pytest.mark.parametrize("text", ["a tagger\nreads\u00a0these  naïve words", "שלום עולם abc 12 סוף"])
-def test_each_word_is_mapped_to_the_patches_with_its_ink(text, spacing, height):
-    layout, words = Layout(spacing=spacing, newline=" "), text.split()
-    block = RenderedTextBlock(
-        width=384 if height == 16 else 128, height=height, layout=layout, patches=Patches(words=8)
-    )
-    tags = DataBlock((block, TransformBlock), get_y=lambda _: torch.zeros(8), splitter=lambda _: ([0], [0]))
-    dls = tags.dataloaders([text], bs=1, group_similar=False, device="cpu")
-    patches, _, spans, _ = dls.valid.one_batch()
-    owned = [set(range(*span)) for span in spans[0, : len(words)].tolist()]
-    assert dls.n_inp == 3 and (spans[0, len(words) :] == -1).all() and all(owned)
-    inked = set(patches_with_ink(patches[0]))
-    assert inked <= set().union(*owned) and all(own & inked for own in owned)
-    if spacing != "continuous":
-        apart = [own for own, word in zip(owned, words, strict=True) if word != "reads"]  # No break follows that
-        assert sum(map(len, apart)) == len(set().union(*apart))
+@pytest.mark.parametrize("text", ["a tagger reads these naïve words", "שלום עולם abc 12 סוף"])
+def test_each_words_tag_stands_at_a_patch_of_its_own(text, spacing, height):
+    words = text.split()
+    dls = tagged(words, width=384 if height == 16 else 128, height=height, layout=Layout(spacing=spacing))
+    patches, _, numbers, labels = dls.valid.one_batch()
+    places = numbers[0].nonzero().flatten()
+    assert dls.n_inp == 3 and labels[0].equal(torch.where(numbers[0] > 0, numbers[0] - 1, -100))
+    assert len(places) == len(words) and set(places.tolist()) <= set(patches_with_ink(patches[0]))
     if height == 16:
-        order = np.argsort(spans[0, : len(words)].sum(1).numpy(), kind="stable").tolist()
-        assert order == ([0, 1, 2, 3, 4, 5] if text[0] == "a" else [4, 2, 3, 1, 0])
+        assert numbers[0, places].tolist() == ([1, 2, 3, 4, 5, 6] if text[0] == "a" else [5, 3, 4, 2, 1])
+    assert dls.valid.decode_batch((patches, _, numbers, labels))[0][-1].tags == dls.vocab
 
 
-def test_words_without_room_are_not_mapped():
-    block = RenderedTextBlock(width=48, layout=Layout(spacing="words"), patches=Patches(words=3))
-    dblock = DataBlock((block, RegressionBlock), get_y=len, splitter=lambda _: ([0], [0]))
-    with pytest.warns(DataWarning, match="1 of 1 documents are cut"):
-        dls = dblock.dataloaders(["a be sea"], bs=1, group_similar=False)
-    assert dls.valid.one_batch()[2].tolist() == [[[0, 1], [1, 2], [-1, -1]]]
+def test_words_without_room_go_on_in_further_rows_and_a_stock_learner_tags_them():
+    class Tagger(torch.nn.Linear):
+        def forward(self, patches, attention, word_numbers):
+            return super().forward(patches.flatten(1, 2).flatten(2) / 255)
+
+    dls = tagged("a be sea deeeeeeeeeep e".split(), width=48)
+    learn = Learner(dls, Tagger(256, 5), metrics=EntityF1())
+    learn.fit(40, 0.02)
+    labels = learn.get_preds()[1]
+    assert len(labels) > 2 and labels[labels != -100].tolist() == [0, 1, 2, 3, 4] and learn.validate()[1] == 1
+    assert learn.predict(["e", "a"])[0].tags == ["B-4", "B-0"]
+
+
+def test_a_taggers_strip_is_as_wide_as_its_sentences_and_an_unseen_word_is_reported():
+    assert len(tagged(["word"] * 60).valid) == 1
+    with pytest.warns(DataWarning, match="word 1 takes no room"):
+        tagged(["", "a"], width=64).valid.one_batch()
 
 
 def test_threads_give_the_same_batches_and_keep_their_words():

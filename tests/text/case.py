@@ -10,7 +10,6 @@ from fastbunch.text import (
     mlm_learner,
     read_text,
 )
-from fastbunch.text.learner import SelectedOnlyCallback
 from helpers import npy, one_to_a_folder
 from text.making import document, tiny
 
@@ -20,7 +19,6 @@ class TextCase(Case):
     read, list_type = staticmethod(read_text), TextItemList
     block_type, bunch_type = MaskedTextBlock, MaskedTextDataBunch
     block_options = {"block_size": 24, "vocab_size": 280, "masking_prob": 0.3}
-    waits_for_the_device = [SelectedOnlyCallback]
     train_flags = ["--block-size", "32", "--width", "16", "--depth", "1", "--vocab-size", "280"]
 
     def write(self, folder, n_items):

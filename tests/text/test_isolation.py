@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForMaskedLM
 
 from fastbunch.text import MaskedLM, mlm_learner, read_text
-from fastbunch.text.isolation import _ISOLATING, best_fit
+from fastbunch.text.isolation import _ENCODERS, best_fit
+from simdevice import waits
 from text.making import documents, loaders, tiny, unmasked
 
 
@@ -30,7 +31,7 @@ def pieces_in(batch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "how"), [*((kind, "sdpa") for kind in _ISOLATING), ("bert", "eager"), ("modernbert", "eager")]
+    ("kind", "how"), [*((kind, "sdpa") for kind in _ENCODERS), ("bert", "eager"), ("modernbert", "eager")]
 )
 def test_a_packed_document_gets_the_logits_of_its_own_row(bpe, kind, how):
     learn = mlm_learner(loaders(tokenizer=bpe, isolate=True, block_size=96), network(kind, how))
@@ -47,9 +48,12 @@ def test_a_packed_document_gets_the_logits_of_its_own_row(bpe, kind, how):
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bert", "modernbert"])
-def test_the_masks_are_built_on_the_device_without_waiting(kind):
-    ids, attention, positions, _ = (part.to("meta") for part in loaders(isolate=True).one_batch())
-    assert MaskedLM(network(kind)).to("meta")(ids, attention, positions).shape == (*ids.shape, 300)
+def test_the_masks_are_built_on_the_device_without_waiting(kind, sim):
+    ids, attention, positions, _ = (part.to(sim) for part in loaders(isolate=True).one_batch())
+    model = MaskedLM(network(kind)).to(sim)
+    with waits() as found:
+        assert model(ids, attention, positions).shape == (*ids.shape, 300)
+    assert found == []
 
 
 def test_only_a_document_that_is_longer_than_a_row_is_cut(any_tokenizer):

@@ -17,6 +17,7 @@ from transformers import (
     DistilBertConfig,
 )
 
+import simdevice
 from fastbunch import DataError
 from fastbunch.cli import main
 from fastbunch.text import MaskedLM, MaskedLMConfig, MaskedTextDataBunch, commands, mlm_learner
@@ -211,3 +212,24 @@ def test_the_command_line_has_pythons_defaults_and_counts_steps(tmp_path, monkey
     assert [len((tmp_path / out / "metrics.csv").read_text().splitlines()) - 1 for out in ("new", "again")] == [12, 10]
     theirs, ours = load_learner("new/model.pkl").dls, MaskedTextDataBunch.from_source("a.txt")
     assert len({(each.bs, each.block_size, each.collator.block.vocab_size) for each in (theirs, ours)}) == 1
+
+
+def test_a_step_does_not_wait_for_the_device(sim):
+    learn = mlm_learner(loaders(device=sim), tiny())
+    with learn.no_bar():  # It reads the loss twice a second
+        learn.fit(1, cbs=(steps := simdevice.StepWaits()))
+    assert steps.found == []
+
+
+def test_labels_that_a_callback_changes_on_the_device_are_the_ones_scored(sim):
+    class FirstRowOnly(Callback):
+        def before_batch(self):
+            self.yb[0][1:] = -100
+
+    figures = [mlm_learner(loaders(device=each), seeded(), cbs=FirstRowOnly()).validate() for each in ("cpu", sim)]
+    assert list(figures[1]) == pytest.approx(list(figures[0]), rel=1e-4)
+
+
+def seeded():
+    torch.manual_seed(0)
+    return tiny()

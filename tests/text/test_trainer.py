@@ -43,6 +43,12 @@ def test_the_trainer_gets_our_batches_and_resumes_to_the_same_weights(tmp_path, 
     assert whole.evaluate(one_batch)["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
+def test_a_checkpoint_of_other_data_is_refused(tmp_path):
+    run(loaders(), tmp_path)
+    with pytest.raises(ValueError, match="another loader: the data set is"):
+        run(loaders(documents(50), tokenizer=loaders().tokenizer), tmp_path / "again", tmp_path / "checkpoint-5")
+
+
 def test_epochs_of_unequal_length_all_get_the_steps_of_the_first(tmp_path):
     dls = loaders(mix([read_text(documents(5)), read_text(documents(12)[5:])]), bs=1, valid_pct=0, block_size=8)
     batches, lengths = (

@@ -19,9 +19,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from ..core.data.cache import cached_store
 from ..core.data.store import Columns, pack
 from ..core.io.context import ReadContext
+from ..core.io.hub import loading
 from ..core.io.options import check_count
 from .pieces import pieces_of
-from ..layers.hub import loading
 
 # %% ../../../nbs/api/language/06_tokenizers.ipynb #a27fbfb3
 FastTokenizer = Any  # A `transformers.PreTrainedTokenizerFast`

@@ -7,15 +7,17 @@ __all__ = ['Network', 'first_position', 'context_length', 'tokenizer_for', 'Keyw
 
 # %% ../../../nbs/api/language/11_trainer.ipynb #cda4ecda
 import copy
+import json
 import warnings
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from fastai.data.core import DataLoaders
 
-from ..core.data.loading.collator import Collator
+from ..core.data.loading.collator import Collator, Role
 from ..core.data.loading.loader import PlannedDL
 from ..core.data.loading.runtime import Batch
 from ..core.data.plans import IGNORE
@@ -57,6 +59,11 @@ class KeywordCollator(Collator):
         "The most tokens in a row."
         raise NotImplementedError
 
+    @property
+    def has_keywords(self) -> bool:
+        "Whether the blocks beside this one leave a task that transformers has."
+        return self.alone
+
     def keywords(
         self,
         batch: Batch,  # From this loader
@@ -65,6 +72,10 @@ class KeywordCollator(Collator):
         "The arguments with which `network` computes its own loss on `batch`."
         raise NotImplementedError
 
+    def save_beside(self, folder: Path, network: Network) -> None:
+        if self.role is not Role.TARGET and hasattr(network, "base_model_prefix"):
+            tokenizer_for(network, self.tokenizer, self.row_length).save_pretrained(folder)
+
 # %% ../../../nbs/api/language/11_trainer.ipynb #3d36a5da
 class _Batches:
     "The batches of `loader` as keywords, from step `first` of an epoch on."
@@ -72,6 +83,7 @@ class _Batches:
     def __init__(self, loader: PlannedDL, network: Network) -> None:
         loader.set_epoch(0)
         self.loader, self.network, self.n_steps, self.epoch, self.first = loader, network, len(loader), 0, 0
+        self.state: dict[str, Any] = {}  # Of the loader, from a checkpoint
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -83,14 +95,19 @@ class _Batches:
         step = self.first
         while step < self.n_steps:
             self.loader.set_epoch(self.epoch)
-            self.loader.set_epoch(self.epoch, step % len(self.loader))
+            self.loader.load_state_dict(self.state | {"epoch": self.epoch, "step": step % len(self.loader)})
             for batch in islice(self.loader, self.n_steps - step):
                 step += 1
                 yield self.loader.keywords(batch, self.network)
 
 # %% ../../../nbs/api/language/11_trainer.ipynb #21663810
+_STATE_FILE = "loader.json"
+
+
 def _has_keywords(loader: object) -> bool:
-    return isinstance(loader, PlannedDL) and isinstance(loader.collator, KeywordCollator) and loader.collator.alone
+    return (
+        isinstance(loader, PlannedDL) and isinstance(loader.collator, KeywordCollator) and loader.collator.has_keywords
+    )
 
 
 class _OnOurLoaders:
@@ -107,7 +124,20 @@ class _OnOurLoaders:
         return _Batches(loader.new(device=self.args.device, **options), self.network)
 
     def get_train_dataloader(self) -> _Batches:
-        return self._batches(self.train_dataset, rank=self.args.process_index, world_size=self.args.world_size)
+        share = {"rank": self.args.process_index, "world_size": self.args.world_size}
+        self.training_batches = self._batches(self.train_dataset, **share)
+        return self.training_batches
+
+    def _save_optimizer_and_scheduler(self, folder: str) -> None:
+        super()._save_optimizer_and_scheduler(folder)  # type: ignore[misc]
+        if self.args.should_save:
+            Path(folder, _STATE_FILE).write_text(json.dumps(self.training_batches.loader.state_dict()))
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        super()._load_optimizer_and_scheduler(folder)  # type: ignore[misc]
+        if folder is not None and Path(folder, _STATE_FILE).exists():
+            self.training_batches.state = json.loads(Path(folder, _STATE_FILE).read_text())
+            self.training_batches.loader.load_state_dict(self.training_batches.state)
 
     def get_resumed_dataloader(self, dataloader: _Batches, num_batches: int) -> _Batches:
         resumed = copy.copy(dataloader)
@@ -121,9 +151,10 @@ class _OnOurLoaders:
         return self._batches(test_dataset)
 
     def prediction_step(self, model: Network, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
+        count = 0
         if "labels" in inputs:
-            count = int((inputs["labels"] != IGNORE).sum())
-        else:
+            count = int((inputs.get("shift_labels", inputs["labels"]) != IGNORE).sum())
+        elif "start_positions" in inputs:
             count = int((inputs["start_positions"] < inputs["input_ids"].shape[1]).sum())
         loss, *others = super().prediction_step(model, inputs, *args, **options)  # type: ignore[misc]
         if loss is not None and count:
@@ -140,7 +171,7 @@ class _OnOurLoaders:
 
 
 def hf_trainer(
-    dls: DataLoaders,  # Of a `MaskedTextBlock` or a `QABlock`; they decide the batch size, the order and the masks
+    dls: DataLoaders,  # Of a text block or a `QABlock`; they decide the batch size, the order and the masks
     model: Any,  # One of transformers' models with the task's head, or a learner's `model` that wraps one
     args: Any = None,  # `TrainingArguments`; transformers' defaults if left out
     **trainer_options: Any,  # For `Trainer`, such as `callbacks` or `compute_metrics`
@@ -149,7 +180,9 @@ def hf_trainer(
     from transformers import Trainer, TrainingArguments
 
     if not _has_keywords(loader := dls.train):
-        raise ValueError("hf_trainer needs the loaders of a MaskedTextBlock or a QABlock")
+        raise ValueError(
+            "hf_trainer needs the loaders of a MaskedTextBlock or a QABlock, or those that text_learner takes"
+        )
     if not hasattr(network := getattr(model, "network", model), "base_model_prefix"):
         raise TypeError(f"model must be one of transformers' models, not a {type(model).__name__}")
     args = TrainingArguments() if args is None else copy.copy(args)

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from fastcore.foundation import L
 
 from ..core.data.loading.columns import ToItem
 from ..core.io.report import DataError
-from .item import TextItem
+from .item import SplitText, TextItem
 from .readers import read_text, whole_characters
 
 # %% ../../../nbs/api/language/05_transforms.ipynb #64d9551d
 def as_text_item(source: Any) -> TextItem:
-    "A string, the `Path` of a text file or a row of ids as a `TextItem`."
+    "A string, the `Path` of a text file, several strings or a row of ids as a `TextItem`."
     if isinstance(source, TextItem):
         return source
     if isinstance(source, str):
@@ -29,13 +30,19 @@ def as_text_item(source: Any) -> TextItem:
         if len(items) > 1:
             raise DataError(f"{source}: holds {len(items)} documents; read_text reads them all")
         return items[0]
+    if isinstance(source, list | tuple | L | np.ndarray) and len(source) and isinstance(source[0], str):
+        return SplitText(source)  # type: ignore[arg-type]
     if isinstance(source, list | np.ndarray | torch.Tensor):
         return TextItem(ids=source)
     raise TypeError(f"A document must be a str, a Path, a TextItem or a row of ids, not a {type(source).__name__}")
 
 
 class ToTextItem(ToItem):
-    "Reads a string, a `Path` or a row of ids as a `TextItem`."
+    "Reads a string, a `Path`, several strings or a row of ids as a `TextItem`."
+
+    def __call__(self, source: Any, **options: Any) -> Any:
+        is_split = isinstance(source, tuple) and all(isinstance(each, str) for each in source)
+        return super().__call__(list(source) if is_split else source, **options)  # fastai would take a tuple apart
 
     def encodes(self, source: object) -> TextItem:
         return as_text_item(source)

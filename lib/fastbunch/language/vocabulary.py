@@ -89,6 +89,22 @@ class Vocabulary:
         self.suffix = np.array(sample.ids[inside[-1] + 1 :], np.int64)
         between = [*self.suffix[:1].tolist(), tokenizer.sep_token_id, tokenizer.eos_token_id, -1]
         self.separator: int = next(each for each in between if each is not None)  # -1 if there is none
+        self.end_id: int | None = next(
+            (each for each in (tokenizer.eos_token_id, *between[:2]) if each is not None), None
+        )
+        self.start_id = int(self.prefix[0]) if len(self.prefix) else self.end_id  # What a causal model reads first
+        self.filler: int = next(each for each in (self.pad_id, self.end_id, 0) if each is not None)  # Pads rows
+        self.unknown_id: int = self.filler if tokenizer.unk_token_id is None else tokenizer.unk_token_id
+
+    @cached_property
+    def middle(self) -> np.ndarray:
+        "The special tokens between the texts of a pair. A tokenizer that puts none there gets its separator."
+        text = f"a {self.backend.id_to_token(self.ordinary_ids[0])}"
+        with uncut(self.backend):
+            pair = self.backend.encode(text, text)
+        added = [each for each, is_added in zip(pair.ids, pair.special_tokens_mask, strict=True) if is_added]
+        between = added[len(self.prefix) : len(added) - len(self.suffix)]
+        return np.array(between or [self.separator] * (self.separator >= 0), np.int64)
 
     def spelling(self, token_id: int) -> bytes:
         "The bytes that a token stands for, with the space before it if it starts a word."

@@ -118,10 +118,7 @@ class QACollator(RowSizes, KeywordCollator):
         given, mended = list(labels[0]) if isinstance(labels[0], tuple | L) else labels[0], list[str]()
         answers: Any = given
         if not (isinstance(given, Answer) or (isinstance(given, list) and given and isinstance(given[0], Answer))):
-            row = {
-                "question": item.question,
-                **dict(zip(["answer", "answer_start"], [given, *labels[1:]], strict=False)),
-            }
+            row = dict(zip(["question", "answer", "answer_start"], [item.question, given, *labels[1:]], strict=False))
             try:
                 answers = squad_answers(row, item.passage, Names(), mended)
             except DataError as error:

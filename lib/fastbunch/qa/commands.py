@@ -21,6 +21,7 @@ from ..core.io.report import Errors, naming
 from ..core.io.sources import Source, as_source
 from ..core.train.commands import save_preview, spread, unused_path
 from ..core.train.run import Run
+from ..language.commands import tokenizer_of_shards
 from .answers.scoring import score_answers, write_predictions
 from .block import BS, QABlock, QADataBunch
 from .demo import demo_items
@@ -85,7 +86,7 @@ def prepare(
 ) -> None:
     "Derive the tokens of `items`."
     if tokenizer is not None:
-        block = QABlock(tokenizer=tokenizer, max_length=max_length, stride=stride, history=history)
+        block = QABlock(tokenizer=tokenizer_of_shards(tokenizer), max_length=max_length, stride=stride, history=history)
         tokens_of(items, block.tokenizer, history, Windowing.of(block.tokenizer, max_length, stride).question_limit)
 
 # %% ../../../nbs/api/qa/11_commands.ipynb #15c2dd02
@@ -125,10 +126,7 @@ def train(
     sizes: dict[str, Any] = {"max_length": max_length, "width": width, "depth": depth, "kinds": has_verdicts(dls.train)}
     learn = qa_learner(dls, model or QAModel.untrained(len(dls.tokenizer), **sizes))
     learn.lr = lr or learn.lr
-    written = [
-        *run.fit(learn, epochs, "questions", default_steps=200 if model else 500),
-        learn.save_pretrained(run.out / "pretrained"),
-    ]
+    written = run.fit(learn, epochs, "questions", default_steps=200 if model else 500, name="pretrained")
     return [*written, _save_sample(learn, dls.valid_ds.items or dls.train_ds.items, run.out / "sample.png")]
 
 # %% ../../../nbs/api/qa/11_commands.ipynb #1f758b4d

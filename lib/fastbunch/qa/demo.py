@@ -15,42 +15,28 @@ from .readers import read_qa
 
 # %% ../../../nbs/api/qa/05_demo.ipynb #d72d4546
 _NAMES = "Ada Bram Cleo Dov Edda Finn Gita Hugo Ines Joss Kira Lev Mina Nils Orla Pia".split()
-_FACTS = [
-    (
-        "Where does {name} live?",
-        "{name} lives in {answer}.",
-        "Ashby, Port Ellen, Dunmore, Little Marsh, Oakford, Thornwick",
-    ),
-    (
-        "What does {name} do for a living?",
-        "By trade {name} is {answer}.",
-        "a baker, a glass blower, a nurse, an organ tuner",
-    ),
-    ("When was {name} born?", "{name} was born in {answer}.", "1931, 1948, 1956, 1962, 1977, 1985, 1993"),
-    (
-        "Which animal does {name} keep?",
-        "At home {name} keeps {answer}.",
-        "a grey parrot, two goats, a tortoise, an old pony",
-    ),
-    (
-        "How does {name} get to work?",
-        "Each morning {name} travels {answer}.",
-        "by tram, on foot, by ferry, on a bicycle",
-    ),
-    (
-        "Which instrument does {name} play?",
-        "On Sundays {name} plays {answer}.",
-        "the cello, the tin whistle, the drums",
-    ),
+_FACTS = [  # A question, and the sentence that answers it
+    ("Where does {name} live?", "{name} lives in {answer}."),
+    ("What does {name} do for a living?", "By trade {name} is {answer}."),
+    ("When was {name} born?", "{name} was born in {answer}."),
+    ("Which animal does {name} keep?", "At home {name} keeps {answer}."),
+    ("How does {name} get to work?", "Each morning {name} travels {answer}."),
+    ("Which instrument does {name} play?", "On Sundays {name} plays {answer}."),
+]
+_ANSWERS = [  # To each of those
+    ["Ashby", "Port Ellen", "Dunmore", "Little Marsh", "Oakford", "Thornwick"],
+    ["a baker", "a glass blower", "a nurse", "an organ tuner"],
+    ["1931", "1948", "1956", "1962", "1977", "1985", "1993"],
+    ["a grey parrot", "two goats", "a tortoise", "an old pony"],
+    ["by tram", "on foot", "by ferry", "on a bicycle"],
+    ["the cello", "the tin whistle", "the drums"],
 ]
 _ASIDES = ["The winters are long.", "Nobody remembers why.", "The neighbours do not mind.", "Little has changed since."]
 
 
 def _questions(number: int, rng: random.Random) -> Iterator[QAItem]:
     name, swims = rng.choice(_NAMES), rng.random() < 0.5
-    facts = [
-        (question, sentence, rng.choice(answers.split(", "))) for question, sentence, answers in rng.sample(_FACTS, 5)
-    ]
+    facts = [(*_FACTS[topic], rng.choice(_ANSWERS[topic])) for topic in rng.sample(range(len(_FACTS)), 5)]
     evidence = f"{name} swims every day." if swims else f"{name} never learned to swim."
     sentences = [sentence.format(name=name, answer=answer) for _, sentence, answer in facts[1:]]
     sentences += [evidence, *rng.sample(_ASIDES, rng.randrange(3))]

@@ -7,7 +7,7 @@ __all__ = ['Kind', 'KINDS', 'SPAN', 'YES', 'NO', 'UNKNOWN', 'Scoring', 'Turn', '
 
 # %% ../../../nbs/api/qa/02_item.ipynb #2178290f
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 from matplotlib.axes import Axes
@@ -69,62 +69,38 @@ def _turn(turn: Sequence[str | Answer]) -> Turn:
     return question.strip(), answer.strip()
 
 # %% ../../../nbs/api/qa/02_item.ipynb #3c1a65b1
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class QAItem(Item):
     "A `question`, its `passage`, and the reference `answers`."
 
     question: str  # Must not be blank
     passage: str = field(repr=False)  # Of any length
-    answers: tuple[Answer, ...] | None  # A str is looked for in the passage
-    history: tuple[Turn, ...] = field(repr=False)  # Earlier questions with their answers, oldest first
-    id: str = field(repr=False)  # Of the question, or in CoQA of the story
-    turn: int = field(repr=False)  # In CoQA, from 1
-    domain: str = field(repr=False)  # CoQA's `source`, or SQuAD's `title`
-    scoring: Scoring = field(repr=False)  # Whose official rules apply
-    source: str = field(repr=False, compare=False)  # Where it came from, for messages
-    meta: Mapping[str, Any] = field(repr=False, compare=False)  # Its other columns
-    repairs: tuple[str, ...] = field(default=(), repr=False, compare=False)  # For the report of the list that it joins
+    answers: Any = None  # Becomes a tuple of `Answer`s, unless it is None; a str is looked for in the passage
+    _: KW_ONLY
+    history: Sequence[Any] = field(default=(), repr=False)  # Earlier questions with their answers, oldest first
+    id: str = field(default="", repr=False)  # Of the question, or in CoQA of the story
+    turn: int = field(default=0, repr=False)  # In CoQA, from 1
+    domain: str = field(default="", repr=False)  # CoQA's `source`, or SQuAD's `title`
+    scoring: Scoring = field(default="squad2", repr=False)  # Whose official rules apply
+    source: str = field(default="", repr=False, compare=False)  # Where it came from, for messages
+    meta: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # Its other columns
+    repairs: Sequence[str] = field(default=(), repr=False, compare=False)  # For the report of the list that it joins
 
-    def __init__(
-        self,
-        question: str,  # Must not be blank
-        passage: str,  # Of any length
-        answers: Sequence[Answer | str] | str | None = None,  # A str is looked for in the passage
-        *,
-        history: Sequence[Sequence[str | Answer]] = (),  # Earlier questions with their answers, oldest first
-        id: str = "",  # Of the question, or in CoQA of the story
-        turn: int = 0,  # In CoQA, from 1
-        domain: str = "",  # CoQA's `source`, or SQuAD's `title`
-        scoring: Scoring = "squad2",  # Whose official rules apply
-        source: str = "",  # Where it came from, for messages
-        meta: Mapping[str, Any] | None = None,  # Its other columns
-        repairs: Sequence[str] = (),  # What was mended in it, for the report of the list that it joins
-    ) -> None:
+    def __post_init__(self) -> None:
+        question, passage, answers, repairs = self.question, self.passage, self.answers, list(self.repairs)
         if not (isinstance(question, str) and isinstance(passage, str)):
-            raise TypeError(
-                f"A question and a passage are str, not {type(question).__name__} and {type(passage).__name__}"
-            )
+            kinds = f"{type(question).__name__} and {type(passage).__name__}"
+            raise TypeError(f"A question and a passage are str, not {kinds}")
         if not question.strip():
             raise DataError("the question is blank")
-        check_choice("scoring", scoring, _SCORINGS)
-        repairs = list(repairs)
+        check_choice("scoring", self.scoring, _SCORINGS)
         if answers is not None:
             given = [answers] if isinstance(answers, str | Answer) else answers
             placed = [_found(each, passage, question, repairs) if isinstance(each, str) else each for each in given]
-            answers = tuple(_checked(answer, passage, scoring == "coqa") for answer in placed)
-        vars(self).update(  # Past the `__setattr__` of a frozen class
-            question=question.strip(),
-            passage=passage,
-            answers=answers,
-            history=tuple(map(_turn, history)),
-            id=id,
-            turn=turn,
-            domain=domain,
-            scoring=scoring,
-            source=source,
-            meta=dict(meta or {}),
-            repairs=tuple(repairs),
-        )
+            answers = tuple(_checked(answer, passage, self.scoring == "coqa") for answer in placed)
+        own = vars(self)  # Past the `__setattr__` of a frozen class
+        own.update(question=question.strip(), answers=answers, history=tuple(map(_turn, self.history)))
+        own.update(meta=dict(self.meta or {}), repairs=tuple(repairs))
 
     @property
     def kind(self) -> Kind | None:

@@ -20,11 +20,9 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..core.data.loading.loader import PlannedDL
-from ..core.io.files import FilePath, atomic_folder
 from ..core.io.options import check_count
 from ..core.train.learner import BunchLearner
 from ..language.tokenizers import load_tokenizer
-from ..language.trainer import tokenizer_for
 from .answers.decoding import Reading
 from .answers.metrics import AnswerExactMatch, AnswerF1, QALoss, threshold_for
 from .collator import is_qa_loader, latest_windows
@@ -62,7 +60,6 @@ class QALearner(BunchLearner):
         longest = self.max_answer_tokens if max_answer_tokens is None else max_answer_tokens
         reading = None
         with self.evaluating() as model:
-            model.to(loader.device)
             for batch in loader:
                 windows, numbers = latest_windows(loader)
                 reading = reading or Reading(windows, max_answer_tokens=longest, n_best=n_best)
@@ -118,25 +115,13 @@ class QALearner(BunchLearner):
         reading.add(np.array(loader.get_idxs()), logits)
         ((answer,),) = reading.answers(threshold_for(windows.tokens.items, self.null_threshold))
         decoded = torch.tensor([answer.start, answer.end, KINDS.index(answer.kind)])
-        return (windows.tokens.items[0],) * with_input + (
-            answer,
-            decoded,
-            torch.stack(logits[:2], 1).float().softmax(-1),
-        )
+        result = answer, decoded, torch.stack(logits[:2], 1).float().softmax(-1)
+        return (windows.tokens.items[0], *result) if with_input else result
 
-    def save_pretrained(
-        self,
-        folder: FilePath,  # Made if it is missing
-    ) -> Path:
-        "Write the model and its tokenizer to a folder that `qa_learner` and transformers can load."
-        if not hasattr(self.model, "save_pretrained"):
-            raise TypeError(f"A {type(self.model).__name__} is not one of transformers' models; use `export`")
-        folder = Path(folder).expanduser()
-        network = getattr(self.model, "network", self.model)
-        with atomic_folder(folder) as draft:  # The tokenizer moves in only once the model has been written
-            tokenizer_for(network, self.dls.tokenizer, self.dls.max_length).save_pretrained(draft)
-            self.model.save_pretrained(folder)
-        return folder
+    def save_beside(self, folder: Path) -> None:
+        super().save_beside(folder)
+        if isinstance(self.model, QAModel):
+            self.model.save_kind_head(folder)
 
 # %% ../../../nbs/api/qa/10_learner.ipynb #efbe11b6
 def _check_fit(model: QAModel, loader: PlannedDL) -> None:

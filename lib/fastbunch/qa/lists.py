@@ -17,7 +17,7 @@ import numpy as np
 from ..core.data.derived import PatchedStore
 from ..core.data.items import ItemList, content_keys
 from ..core.data.metadata import meta_json
-from ..core.data.similar import pairs_by_features, signature
+from ..core.data.similar import NO_SIGNATURE, pairs_by_features, signature
 from ..core.data.store import Columns, Record, Store, join, pack, take
 from ..language.readers import word_pairs
 from .item import KINDS, Answer, QAItem
@@ -52,12 +52,9 @@ def record_of(item: QAItem, held: set[int]) -> Record:
     }
 
 
-_NO_SIGNATURE = signature(np.empty(0))
-
-
 def signed(record: Record) -> Record:
     "`record` with the signature by which near-duplicates of the passage that it holds are found."
-    return {**record, "signature": signature(word_pairs(record["passage"])) if record["passage"] else _NO_SIGNATURE}
+    return {**record, "signature": signature(word_pairs(record["passage"])) if record["passage"] else NO_SIGNATURE}
 
 
 class _Passages:
@@ -81,7 +78,7 @@ _PASSAGES: WeakKeyDictionary[Store, _Passages] = WeakKeyDictionary()
 
 # %% ../../../nbs/api/qa/03_lists.ipynb #139c2042
 def _held_words(items: "QAItemList") -> Iterator[np.ndarray]:
-    return map(word_pairs, items.texts("passage"))
+    return map(word_pairs, items.strings("passage"))
 
 
 class QAItemList(ItemList[QAItem]):
@@ -91,9 +88,7 @@ class QAItemList(ItemList[QAItem]):
 
     @cached_property
     def _passages(self) -> _Passages:
-        if self._store not in _PASSAGES:
-            _PASSAGES[self._store] = _Passages(self._store)
-        return _PASSAGES[self._store]
+        return _PASSAGES.get(self._store) or _PASSAGES.setdefault(self._store, _Passages(self._store))
 
     def to_item(self, record: Record) -> QAItem:
         answers, name, turn, domain = json.loads(record["details"])
@@ -110,13 +105,6 @@ class QAItemList(ItemList[QAItem]):
             source=record["source"],
         )
         return item
-
-    def texts(
-        self,
-        name: str,  # A field of the records that is text
-    ) -> Iterator[str]:
-        "That field of each record, without making any item."
-        return (self._store.field(name, row) for row in self._rows)
 
     def holders(self) -> Self:
         "For each question, the record that holds its passage."
@@ -144,14 +132,14 @@ class QAItemList(ItemList[QAItem]):
         _, firsts, passage_of = np.unique(holders._rows, return_index=True, return_inverse=True)
         if len(firsts) < 2:
             return super().similar_pairs()
-        pairs = pairs_by_features(holders[firsts], "passage word pairs 1", _held_words)
+        pairs = pairs_by_features(holders[firsts], "passage word pairs 2", _held_words)
         others = np.setdiff1d(np.flatnonzero(np.isin(passage_of, pairs)), firsts)  # They go with their passage
         return np.r_[firsts[pairs], np.c_[firsts[passage_of[others]], others]]
 
     def _chunks(self) -> Iterator[Columns]:
         holders, is_first = self.holders()._rows, np.zeros(len(self), bool)
         is_first[np.unique(holders, return_index=True)[1]] = True
-        blank = {"passage": "", "signature": _NO_SIGNATURE}
+        blank = {"passage": "", "signature": NO_SIGNATURE}
         blank = {name: value for name, value in blank.items() if name in self._store.columns}
         end = 0
         for chunk in super()._chunks():

@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..core.io.files import FilePath, atomic_folder
+from ..core.io.hub import quiet_transformers
 from ..core.io.options import check_count
-from ..layers.hub import load_pretrained, quiet_transformers
+from ..layers.hub import load_pretrained
 from .collator import RULED_OUT
 from .item import KINDS
 from .transforms import takes_segments
@@ -164,7 +165,14 @@ class QAModel(nn.Module):
         folder = Path(folder).expanduser()
         with atomic_folder(folder) as draft, quiet_transformers():
             self.network.save_pretrained(draft)
-            if self.kind_head is not None:
-                save_file(self.kind_head.state_dict(), draft / _KINDS_FILE)
+            self.save_kind_head(draft)
         if self.kind_head is None:
             (folder / _KINDS_FILE).unlink(missing_ok=True)
+
+    def save_kind_head(
+        self,
+        folder: Path,  # That of the network
+    ) -> None:
+        "Write the head for kinds, if there is one."
+        if self.kind_head is not None:
+            save_file(self.kind_head.state_dict(), folder / _KINDS_FILE)

@@ -16,7 +16,8 @@ from ..core.io.context import StorageOptions
 from ..core.io.limits import Limits
 from ..core.io.records import TABLES
 from ..core.io.report import Errors, Report
-from ..core.io.sources import Source, as_source
+from ..core.io.sources import Source
+from ..language.readers import load_signing
 from .formats.fields import Names
 from .formats.walk import find_questions
 from .item import QAItem
@@ -25,7 +26,7 @@ from .lists import QAItemList, record_of, signed
 # %% ../../../nbs/api/qa/04_readers.ipynb #4e307933
 SUFFIXES, UNREAD_SUFFIXES = TABLES, (".xml", ".xls")
 DATA_COLUMNS = ("question", "questions", "qas", "paragraphs")  # A table with one of these is no table of metadata
-_PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
+_PARSER_VERSION = 4  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
 
 def _parse(fields: Mapping[str, str], keeps_every_row: bool, source: Source, report: Report) -> Iterator[Record]:
@@ -36,7 +37,7 @@ def _parse(fields: Mapping[str, str], keeps_every_row: bool, source: Source, rep
         ((item, "") for item in given) if are_items else find_questions(source, Names(fields), report, keeps_every_row)
     )
     for number, (item, split) in enumerate(found):
-        name = as_source(item, number).name if isinstance(source.data, list) or not are_items else source.name
+        name = source.name if source.data is item else item.source or f"<item {number}>"
         if not keeps_every_row and (not item.passage or item.passage.isspace()):
             report.skip(name, "the passage is empty")
             continue
@@ -57,7 +58,7 @@ def read_questions(
             source = Source("<item 0>", list(source))
     parse, key = partial(_parse, fields, keeps_every_row), [_PARSER_VERSION, fields, keeps_every_row]
     options |= {"unread_suffixes": UNREAD_SUFFIXES, "data_columns": [fields.get(name, name) for name in DATA_COLUMNS]}
-    return read_items(QAItemList, source, parse, suffixes=SUFFIXES, key=key, **options)
+    return read_items(QAItemList, source, parse, suffixes=SUFFIXES, key=key, before_parsing=load_signing, **options)
 
 
 def read_qa(
@@ -70,6 +71,7 @@ def read_qa(
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     encoding: str | None = None,  # Of the text files; UTF-8, or what a byte-order mark says, if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    cache_limit: int | str | None = None,  # The most disk for a remote prepared set; a quarter of the free if left out
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> QAItemList:
@@ -84,6 +86,7 @@ def read_qa(
         limits=limits,
         encoding=encoding,
         storage_options=storage_options,
+        cache_limit=cache_limit,
         executor=executor,
         n_workers=n_workers,
     )

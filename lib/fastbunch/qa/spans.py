@@ -139,8 +139,6 @@ def narrow_span(passage: str, start: int, end: int, answer: str) -> Span:
                     n_shared += 1
             if (rank := (n_shared / (n_words + n_wanted), first.start() - last.end())) > best:
                 text = evidence[first.start() : last.end()].lstrip(string.punctuation)
-                best, span = (
-                    rank,
-                    (last.end() - len(text), last.end() - len(text) + len(text.rstrip(string.punctuation))),
-                )
+                left = last.end() - len(text)
+                best, span = rank, (left, left + len(text.rstrip(string.punctuation)))
     return start + span[0], start + span[1]

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Augment', 'CausalScreenshotLM', 'Layout', 'MaskPatches', 'MaskText', 'MaskedScreenshotLM', 'Masking', 'PatchLoss',
            'Patches', 'PixelLM', 'RenderText', 'RenderedTextBlock', 'RenderedTextDataBunch', 'Screenshot',
-           'ScreenshotLoss', 'StackSize', 'Tokens', 'demo_items', 'flatten_patches', 'original_layout', 'read_text',
-           'render_text', 'rendered_learner']
+           'ScreenshotLoss', 'StackSize', 'TagsBlock', 'Tokens', 'demo_items', 'flatten_patches', 'original_layout',
+           'read_conll', 'read_text', 'render_text', 'rendered_learner']
 
 # %% ../../../nbs/api/rendered/00_package.ipynb #7fe11fc8
 from ..core.io.versions import link_old_modules
+from ..language.conll import read_conll
 from ..language.readers import demo_items, read_text
+from ..language.tags import TagsBlock
 from .batches import flatten_patches, original_layout
 from .block import RenderedTextBlock, RenderedTextDataBunch
 from .item import Screenshot
@@ -39,10 +41,12 @@ _all_ = [
     "Screenshot",
     "ScreenshotLoss",
     "StackSize",
+    "TagsBlock",
     "Tokens",
     "demo_items",
     "flatten_patches",
     "original_layout",
+    "read_conll",
     "read_text",
     "render_text",
     "rendered_learner",

@@ -6,29 +6,30 @@
 __all__ = ['Paging', 'RenderedTextCollator']
 
 # %% ../../../nbs/api/rendered/11_collator.ipynb #c01357a3
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.data.loading.collator import Collator, Fields, Role
+from ..core.data.loading.collator import Fields, Role
 from ..core.data.loading.passes import Epoch
 from ..core.data.plans import IGNORE, Plan, Rows
 from ..core.io.report import Report
-from ..language.readers import TextItemList, pack_text
+from ..language.readers import TextItemList
+from ..language.tags import TaggingCollator
 from ..language.tokenizers import FastTokenizer, load_tokenizer
 from ..language.tokens import fit_tokenizer
-from ..language.transforms import as_text_item
 from ..language.windows import WindowPlan, deal, own_windows
 from .batches import causal_rows, decoder_rows, packed_left, with_end
 from .display import RowDecoder, spelt
 from .documents import Documents, SpecialIds, special_ids
-from .fitting import Fitted, Pages, continues, first_pages, paginate, word_patches
+from .fitting import Fitted, Pages, continues, first_pages, first_patches, paginate
 from .item import Screenshot, runs_leftwards
 from .packs import TextPack
 from .renderer.fonts import Font
-from .settings import Settings
+from .screenshots import UNSEEN
+from .settings import Masking, Settings, Tokens
 from .transforms import MaskPatches, MaskText, RenderText
 
 # %% ../../../nbs/api/rendered/11_collator.ipynb #23a7c0c6
@@ -48,10 +49,10 @@ class _KnownPaging(NamedTuple):
     paging: Paging
 
 
-class RenderedTextCollator(Collator):
+class RenderedTextCollator(TaggingCollator):
     "Batches of screenshots and their text."
 
-    list_type, transform_types = TextItemList, (MaskText, RenderText, MaskPatches)
+    transform_types = MaskText, RenderText, MaskPatches
     tokenizer: FastTokenizer | None = None  # The block's, or one that was trained for the labels
     is_rtl = False  # Whether most of the training documents run from right to left
     _known: _KnownPaging | None = None
@@ -101,7 +102,9 @@ class RenderedTextCollator(Collator):
         if self.role is Role.TARGET:
             return Fields({}, {"patches": 255})
         if self.role is Role.INPUT:
-            return Fields({"patches": 255, "attention": 0} | ({"words": -1} if settings.patches.words else {}), {})
+            return Fields({"patches": 255, "attention": 0}, {})
+        if self.tagging:
+            return Fields({"patches": 255, "attention": 0, "word_numbers": 0}, {"labels": IGNORE})
         inputs: dict[str, float] = {"patches": 255} if self.draws else {}
         if settings.mode in ("causal", "text"):
             inputs |= {"ids": self.special_ids.pad, "attention": 0}
@@ -113,8 +116,18 @@ class RenderedTextCollator(Collator):
 
     # Setting up
 
-    def pack(self, items: Sequence[Any]) -> TextItemList:
-        return pack_text(map(as_text_item, items))
+    def takes_labels(self, labels: tuple[Any, ...]) -> bool:
+        "A tagger's rows are those of the mode that has only pixels, with nothing hidden and each word in new patches."
+        if not super().takes_labels(labels):
+            return False
+        block, layout = self.block, self.block.settings.layout
+        if block.settings.mode in ("causal", "text"):
+            raise ValueError(f"mode={block.settings.mode!r} predicts text, so it cannot stand before a TagsBlock")
+        layout = replace(layout, spacing="words") if layout.spacing == "continuous" else layout
+        self.block = replace(
+            block, mode="pixels", layout=layout, masking=Masking(patches=0), tokens=block.tokens or Tokens()
+        )
+        return True
 
     def keeps(self, transform: Any) -> bool:
         "Masks are for a block that makes its own targets."
@@ -134,9 +147,11 @@ class RenderedTextCollator(Collator):
             raise ValueError(f"mode='text' draws nothing, so it cannot be the {self.role.value} beside another block")
         if not self.draws and self.transforms:
             raise ValueError(f"mode='text' draws nothing, so {self.transforms[0].name} would have no effect")
-        if self.settings.patches.words and self.role is not Role.INPUT:
-            raise ValueError("Patches(words=) is for a tagger, and needs a target block beside this one")
-        if self.find(MaskPatches) and not (self.alone and mode in ("masked", "pixels")):
+        if self.tagging and self.settings.layout.spacing == "continuous":
+            raise ValueError('Two tagged words cannot share a patch; give RenderText Layout(spacing="words")')
+        if self.tagging:
+            self.learn_tags(items)
+        if self.find(MaskPatches) and (self.tagging or not (self.alone and mode in ("masked", "pixels"))):
             raise ValueError(
                 "MaskPatches needs a block by itself with mode='masked' or 'pixels'; no other has a patch_mask"
             )
@@ -191,6 +206,8 @@ class RenderedTextCollator(Collator):
 
     def plan(self, items: TextItemList | TextPack, rng: np.random.Generator) -> Plan:
         paging = self._known_paging(TextPack.of(items, self.run))
+        if self.tagging and self.training:
+            self.check_tags(paging.documents.items)
         sizes = paging.pages.counts if paging.continues else paging.documents.lengths
         batches = deal(self, len(sizes), rng, sizes if self.settings.patches.trim else None)
         return WindowPlan(np.arange(len(items)), (paging.pages.documents, paging.pages.offsets), batches, paging)
@@ -218,8 +235,8 @@ class RenderedTextCollator(Collator):
         (patches, attention, _, fitted), hidden = epoch.pack.draw(paging.documents, pages)
         if self.role is Role.TARGET:
             return (patches,)
-        if self.role is Role.INPUT and settings.patches.words:
-            return patches, attention, word_patches(epoch.pack.drawer.fitter, fitted, settings.patches.words)
+        if self.tagging:
+            return patches, attention, *self._tagged_rows(epoch.pack, paging.documents, pages, fitted, attention.shape)
         if self.role is Role.INPUT:
             return patches, attention
         if settings.mode == "pixels":
@@ -229,6 +246,19 @@ class RenderedTextCollator(Collator):
         counts = pages.counts - fitted.counts if paging.continues else np.full(len(patches), settings.room)
         after = pages._replace(offsets=pages.offsets + fitted.counts, counts=counts)
         return patches, *self._causal_rows(settings, paging.documents, after, attention.reshape(patches.shape[:3]))
+
+    def _tagged_rows(
+        self, pack: Any, documents: Documents, pages: Pages, fitted: Fitted, shape: tuple[int, ...]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        "At each word's first patch: its number in its text, from 1, and its tag."
+        rows, numbers, places = first_patches(pack.drawer.fitter, fitted, documents, pages)
+        tags, tag_starts, _ = self.tag_ids(documents.items[pages.documents])
+        word_numbers, labels, places = np.zeros(shape, np.int64), np.full(shape, IGNORE), places.clip(max=shape[1] - 1)
+        word_numbers[rows, places], labels[rows, places] = numbers + 1, tags[tag_starts[rows] + numbers]
+        for at in np.flatnonzero(word_numbers[rows, places] != numbers + 1):
+            reason = f"word {numbers[at] + 1} takes no room, so its tag is not scored"
+            pack.drawer.faults.note(UNSEEN, documents.source(pages.documents[rows[at]]), reason, pack.drawer.errors)
+        return word_numbers, labels
 
     def _decoder_rows(
         self, settings: Settings, documents: Documents, pages: Pages, fitted: Fitted
@@ -268,4 +298,12 @@ class RenderedTextCollator(Collator):
         return RowDecoder(self.settings, self.tokenizer, special, self.is_rtl)
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Screenshot, ...]:
-        return self.row_decoder.decode(inputs, targets)
+        if not self.tagging:
+            return self.row_decoder.decode(inputs, targets)
+        patches, seen, word_numbers = inputs
+        places = np.flatnonzero(word_numbers)
+        places = places[word_numbers[places].argsort()]  # Arabic's run from right to left
+        tags = self.named_tags(targets[0][places]) if targets else []
+        shot = self.row_decoder.screenshot(patches, seen, " ".join(tags))
+        shot.tags = tags
+        return (shot,) * (1 + len(targets))

@@ -18,9 +18,9 @@ from ..core.io.sources import Source
 from ..core.train.commands import save_preview, unused_path
 from ..core.train.run import Run
 from ..language import commands as text_commands
+from ..language.commands import tokenizer_of_shards
 from ..language.formats import SUFFIXES
 from ..language.readers import TextItemList, read_text
-from ..language.tokenizers import load_tokenizer
 from .block import RenderedTextBlock, RenderedTextDataBunch
 from .display import TITLES, Reconstruction
 from .documents import holds_ids, regions_of, token_ends, unusual_characters
@@ -58,7 +58,7 @@ def prepare(
     tokenizer: str | None = None,  # a hub name or a folder to tokenise with; the text is only read if left out
 ) -> None:
     "Derive from `items` what training will ask for."
-    loaded = None if tokenizer is None else load_tokenizer(tokenizer)
+    loaded = None if tokenizer is None else tokenizer_of_shards(tokenizer)
     if EAST_ASIAN.search(unusual_characters(items, loaded)):
         regions_of(items, loaded)
     if loaded is not None and not holds_ids(items):

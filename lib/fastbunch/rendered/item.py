@@ -45,6 +45,8 @@ def runs_leftwards(text: str) -> bool:
 class Screenshot:
     "Grey `pixels`, which of them are `hidden` from the model, and the `text` that goes with them."
 
+    tags: list[str] | None = None  # One for each word, if the block has a `TagsBlock`
+
     def __init__(
         self,
         pixels: np.ndarray,  # uint8 rows, with 255 for white

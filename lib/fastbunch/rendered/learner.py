@@ -211,7 +211,10 @@ def rendered_learner(
     **learner_options: Any,  # For fastai's `Learner`
 ) -> RenderedLearner:
     "A learner that predicts patches and text, and reports the two losses apart."
-    if not (isinstance(getattr(dls.train, "collator", None), RenderedTextCollator) and dls.train.alone):
+    if (
+        not (isinstance(getattr(dls.train, "collator", None), RenderedTextCollator) and dls.train.alone)
+        or dls.train.tagging
+    ):
         raise ValueError("rendered_learner needs a RenderedTextBlock by itself; with a target block, use a Learner")
     mode = dls.settings.mode
     options: dict[str, Any] = {

@@ -47,10 +47,8 @@ class Patches:
     end_marker: bool = False  # The patch after the text is black; room is kept for it
     dither: bool = False  # Black and white pixels only
     trim: bool = False  # Cut a batch of strips after its longest text, and train on batches of similar length
-    words: int = 0  # Beside a target block, also give the patches of each of this many words
 
     def __post_init__(self) -> None:
-        check_count("words", self.words, 0)
         check_count("A patch's height", self.height)
         check_count("A patch's width", self.width)
         if self.trim and self.attend_blank:

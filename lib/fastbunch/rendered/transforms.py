@@ -128,7 +128,7 @@ class RenderText(PackTransform):
             self.fallbacks = self._more_fonts(items)
             tell_fallbacks(self.fallbacks)
         drawer, has_width = self.drawer, self.width or block.width or block.preset
-        if drawer.reports_cuts and drawer.fitter.is_strip and not has_width:
+        if (drawer.reports_cuts or collator.tagging) and drawer.fitter.is_strip and not has_width:
             self.width = fitting_width(drawer.settings, drawer.documents(items), self.fallbacks)
         self.__dict__.update({name: getattr(self.settings, name) for name in DRAWING_OPTIONS})
         self.drawer.fitter.check_prefix()

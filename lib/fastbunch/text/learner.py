@@ -8,7 +8,6 @@ __all__ = ['SelectedOnlyCallback', 'Guess', 'Filled', 'MaskedLMLearner', 'mlm_le
 # %% ../../../nbs/api/text/14_learner.ipynb #152d9a1e
 import os
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,17 +19,17 @@ from fastcore.foundation import L
 from torch import nn
 from torch.nn.functional import pad
 
+from ..core.data.loading.loader import PlannedDL
+from ..core.data.loading.runtime import send
 from ..core.data.plans import IGNORE
-from ..core.io.files import FilePath, atomic_folder
+from ..core.io.files import FilePath
 from ..core.io.options import check_count
 from ..core.train.learner import BunchLearner
 from ..core.train.metrics import Perplexity, TokenAccuracy, TokenLoss
 from ..core.train.orders import Order
 from ..language.readers import whole_characters
-from ..language.tokenizers import FastTokenizer, load_tokenizer
-from ..language.trainer import tokenizer_for
 from ..language.vocabulary import uncut, vocabulary_of
-from ..layers.hub import quiet_transformers
+from .backbones import build_network, check_tokenizer, embed_new_tokens
 from .collator import MaskedTextCollator
 from .config import MaskedLMConfig
 from .isolation import check_isolating
@@ -50,10 +49,12 @@ class SelectedOnlyCallback(Callback):
         if not is_ours or is_predicting:
             return
         (ids, attention, *positions), (labels,) = self.xb, self.yb
-        bs, selected = len(labels), (labels.flatten() != IGNORE).nonzero().flatten()
+        flat = (self.dl.on_host(labels) if isinstance(self.dl, PlannedDL) else labels.cpu()).flatten()
+        bs, selected = len(labels), (flat != IGNORE).nonzero().flatten()
         padding = 0, max(-len(selected) % bs, bs - len(selected))
-        self.learn.xb = ids, attention, positions[0] if positions else None, pad(selected, padding).view(bs, -1)
-        self.learn.yb = (pad(labels.flatten()[selected], padding, value=IGNORE).view(bs, -1),)
+        dealt = torch.stack([pad(selected, padding), pad(flat[selected], padding, value=IGNORE)]).view(2, bs, -1)
+        selected, labels = send(dealt, ids.device)
+        self.learn.xb, self.learn.yb = (ids, attention, positions[0] if positions else None, selected), (labels,)
 
 # %% ../../../nbs/api/text/14_learner.ipynb #3a2be4bc
 class Guess(NamedTuple):
@@ -126,31 +127,7 @@ class MaskedLMLearner(BunchLearner):
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
         super().show_results(dl=dl.new(bs=max_n), max_n=max_n, **options)
 
-    def save_pretrained(
-        self,
-        folder: FilePath,  # Made if it is missing
-    ) -> Path:
-        "Write the model and the tokenizer for transformers' Auto classes, and for `qa_learner`. Returns `folder`."
-        model, path = self.model, Path(folder).expanduser()
-        if not isinstance(model, MaskedLM):
-            raise TypeError(
-                f"Only transformers' models can be saved this way; use `export` for a {type(model).__name__}"
-            )
-        with quiet_transformers(), atomic_folder(path) as draft:
-            model.network.save_pretrained(draft)
-            tokenizer_for(model.network, self.dls.tokenizer, self.dls.block_size).save_pretrained(draft)
-        return path
-
 # %% ../../../nbs/api/text/14_learner.ipynb #d6161f4e
-def _check_tokenizer(name: str, tokenizer: FastTokenizer) -> None:
-    try:
-        theirs = load_tokenizer(name).get_vocab()
-    except ValueError:  # A checkpoint need not have a tokenizer
-        return
-    if not theirs.items() <= tokenizer.get_vocab().items():
-        raise ValueError(f"{name} was trained with another tokenizer; pass tokenizer={name!r} to the block")
-
-
 def _hand_on(masking_prob: float, dls: DataLoaders) -> None:
     maskers = [loader.collator.find(MaskTokens) for loader in dls.loaders]
     if masking_prob in (MaskedLMConfig.masking_prob, declared := maskers[0].masking_prob):
@@ -163,12 +140,10 @@ def _hand_on(masking_prob: float, dls: DataLoaders) -> None:
 
 def _build(config: MaskedLMConfig, dls: DataLoaders) -> MaskedLM:
     if config.pretrained_backbone == "pretrained_huggingface":
-        _check_tokenizer(os.fspath(config.hf_model_name), dls.tokenizer)
-    model, size = MaskedLM(config.for_tokenizer(dls.tokenizer)), vocabulary_of(dls.tokenizer).size
-    if model.network.config.vocab_size < size:
-        with quiet_transformers():
-            model.network.resize_token_embeddings(size)
-        model = MaskedLM(model.network)
+        check_tokenizer(os.fspath(config.hf_model_name), dls.tokenizer)
+    network = build_network(config.for_tokenizer(dls.tokenizer))
+    embed_new_tokens(network, vocabulary_of(dls.tokenizer).size)
+    model = MaskedLM(network)
     _hand_on(config.masking_prob, dls)
     return model
 

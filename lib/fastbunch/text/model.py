@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..language.trainer import Network, context_length
 from .backbones import build_network
 from .config import MaskedLMConfig
-from .isolation import isolating
+from .isolation import isolating, padding_mask
 
 # %% ../../../nbs/api/text/12_model.ipynb #5c13e710
 def _keep(selected: Tensor, encoder: nn.Module, inputs: Any, output: Any) -> None:
@@ -72,12 +72,9 @@ class MaskedLM(nn.Module):
         selected: Tensor | None = None,  # Places in the flattened batch
     ) -> Tensor:
         "Logits of shape `(batch, time, vocabulary)`, or `(*selected.shape, vocabulary)`."
-        keywords = {"attention_mask": attention}
-        if positions is not None:
-            keywords = isolating(self.network, positions)
-        elif attention is not None and not ids.is_cpu and self.network.config.model_type == "roberta":
-            # Given the plain mask, transformers waits for the device to say whether there is any padding.
-            keywords["attention_mask"] = (attention == 0)[:, None, None].to(self.network.dtype) * -1e4
+        keywords = {} if positions is None else isolating(self.network, positions)
+        if positions is None and attention is not None:
+            keywords = {"attention_mask": padding_mask(self.network, attention)}
         if selected is None:
             return self.network(input_ids=ids, return_dict=True, **keywords).logits
         with self.encoder.register_forward_hook(partial(_keep, selected.flatten())):

@@ -17,11 +17,12 @@ from ..core.data.loading.passes import Pass
 from ..core.data.loading.transforms import PackTransform, Stage
 from ..language.item import TextItem
 from ..language.readers import TextItemList, pack_text
+from ..language.sentences import pack_split
 from ..language.tokenizers import load_tokenizer
 from ..language.tokens import fit_tokenizer
 from ..language.transforms import as_text_item
 from ..language.vocabulary import Vocabulary, vocabulary_of
-from .tokens import Tokens
+from .tokens import Split, SplitTokens, Tokens
 
 # %% ../../../nbs/api/text/02_transforms.ipynb #16bdc678
 VOCAB_SIZE = 8192
@@ -32,6 +33,7 @@ class TokenizeText(PackTransform):
 
     order, stage = 5, Stage.SPLIT
     takes = TextItem, str, Path, list, np.ndarray
+    split: Split | None = None  # The block's collator says whether the items are words or pairs
 
     def __init__(
         self,
@@ -44,8 +46,10 @@ class TokenizeText(PackTransform):
         self.vocab_size = vocab_size
 
     def adapt(self, items: TextItemList, collator: Any) -> None:
-        if self.tokenizer is None and self.vocab_size is None and collator is not None:
-            self.tokenizer, self.vocab_size = collator.block.tokenizer, collator.block.vocab_size
+        if self.tokenizer is None and (self.vocab_size is None or self.is_own) and collator is not None:
+            self.tokenizer, self.vocab_size = collator.given_tokenizer(), collator.block.vocab_size
+        if collator is not None and (split := collator.split_of(items)) is not self.split:
+            self.split = split
         if self.tokenizer is None:
             self.tokenizer = fit_tokenizer(items, VOCAB_SIZE if self.vocab_size is None else self.vocab_size)
 
@@ -57,13 +61,15 @@ class TokenizeText(PackTransform):
         return vocabulary_of(self.tokenizer)
 
     def encodes_pack(self, pack: TextItemList, run: Pass) -> Tokens:
+        if self.split is not None:
+            return SplitTokens.of_split(pack, self.vocabulary, self.split)
         return Tokens.of_items(pack, self.vocabulary)
 
     def pack_inputs(self, values: Sequence[Any]) -> TextItemList:
-        return pack_text(map(as_text_item, values))
+        return (pack_text if self.split is None else pack_split)(map(as_text_item, values))
 
     def pack_outputs(self, values: Sequence[torch.Tensor]) -> Tokens:
-        return Tokens.of_tensors(values, self.vocabulary)
+        return (Tokens.of_tensors if self.split is None else SplitTokens.of_parts)(values, self.vocabulary)
 
     def decodes(self, ids: torch.Tensor) -> TextItem:
         assert self.tokenizer is not None

@@ -63,12 +63,10 @@ class Reading:
                 null_scores[index].append(null)
                 found = zip(scores, first, last, strict=True)
                 candidates[index] += [(-score, base + a, base + b, kind) for score, a, b in found if score > -math.inf]
-        return [
-            self._decide(index, sorted(candidates[index]), min(null_scores[index]), null_threshold)
-            if index in null_scores
-            else []
-            for index in range(len(self.windows.tokens.items))
-        ]
+        answers: list[list[Answer]] = [[] for _ in range(len(self.windows.tokens))]
+        for index, nulls in null_scores.items():
+            answers[index] = self._decide(index, sorted(candidates[index]), min(nulls), null_threshold)
+        return answers
 
     def _decide(
         self, index: int, candidates: list[tuple[float, int, int, int]], null: float, threshold: float

@@ -56,7 +56,7 @@ class QALoss(nn.Module):
 # %% ../../../../nbs/api/qa/answers/02_metrics.ipynb #bf14069e
 def threshold_for(items: QAItemList, null_threshold: float) -> float:
     "`null_threshold`, or infinity if all of `items` are from SQuAD 1.1."
-    return math.inf if all(scoring == "squad1" for scoring in items.texts("scoring")) else null_threshold
+    return math.inf if all(scoring == "squad1" for scoring in items.strings("scoring")) else null_threshold
 
 
 class _AnswerMetric(Metric):

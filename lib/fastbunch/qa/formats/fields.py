@@ -66,8 +66,8 @@ class Names:
 
     def unused(self, record: Mapping[Any, Any], used: Collection[str]) -> dict[Any, Any]:
         "The fields of `record` that are neither among our `used` names nor named by the user."
-        others = {name: value for name, value in record.items() if _plain(name) not in used}
-        return {name: value for name, value in others.items() if _plain(name) not in self.theirs.values()}
+        taken = {*used, *self.theirs.values()}
+        return {name: value for name, value in record.items() if _plain(name) not in taken}
 
 
 def like_labels(names: Iterable[str]) -> list[str]:

@@ -6,8 +6,8 @@
 __all__ = ['MAX_LENGTH', 'Template', 'Windowing']
 
 # %% ../../../../nbs/api/qa/windows/00_options.ipynb #ffefd400
+from functools import lru_cache
 from typing import NamedTuple, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,9 +26,7 @@ class Template(NamedTuple):
     pad: int
 
 
-_TEMPLATES: WeakKeyDictionary[FastTokenizer, Template] = WeakKeyDictionary()
-
-
+@lru_cache(maxsize=4)
 def _template(tokenizer: FastTokenizer) -> Template:
     with uncut(tokenizer.backend_tokenizer) as backend:
         pair, n_question = backend.encode("a", "b"), len(backend.encode("a", add_special_tokens=False))
@@ -61,9 +59,7 @@ class Windowing(NamedTuple):
         max_question_length: int | None = None,
     ) -> Self:
         "These sizes, with a default for each that is None. Raises `ValueError` if they leave no room."
-        if tokenizer not in _TEMPLATES:
-            _TEMPLATES[tokenizer] = _template(tokenizer)
-        sizes = cls(_TEMPLATES[tokenizer], max_length or MAX_LENGTH, 0, max_question_length)
+        sizes = cls(_template(tokenizer), max_length or MAX_LENGTH, 0, max_question_length)
         space, needed = sizes.space, max_question_length or 1
         if stride is None and space - _STRIDE >= max(_QUESTION_ROOM, needed + 1):
             stride = _STRIDE

@@ -93,12 +93,8 @@ def _gather(
     template: Template, questions: np.ndarray, passages: np.ndarray, places: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "Ids, attention and segments `(rows, width)`. `places` `(rows, 4)` has the start and length of both texts."
-    shape = (len(places), width)
-    ids, attention, segments = (
-        np.full(shape, template.pad, np.int64),
-        np.zeros(shape, np.int64),
-        np.zeros(shape, np.int64),
-    )
+    ids = np.full((len(places), width), template.pad, np.int64)
+    attention, segments = np.zeros_like(ids), np.zeros_like(ids)
     for row in range(len(places)):
         at = 0
         for part in range(3):

@@ -33,7 +33,7 @@ _VERSION = 2  # Raise this whenever the same items would give other tokens, so t
 def _passage_tokens(backend: Tokenizer, items: QAItemList) -> Iterator[Columns]:
     encode = WordCache(backend)
     for some in batched(items.column("passage")[2] + 16, 1 << 19):
-        texts = list(items[some.start : some.stop].texts("passage"))
+        texts = items[some.start : some.stop].strings("passage")
         (tokens, bounds), spans = encode(texts), []
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             spans.append(mended_spans(texts[number], tokens[bounds[number] : bounds[number + 1]], backend))
@@ -44,8 +44,8 @@ def _passage_tokens(backend: Tokenizer, items: QAItemList) -> Iterator[Columns]:
 
 # %% ../../../../nbs/api/qa/windows/02_tokens.ipynb #d469e45c
 def _question_ids(items: QAItemList, encode: WordCache, history: int, limit: float) -> Column:
-    parts = [[question] for question in items.texts("question")]
-    for part, turns in zip(parts, items.texts("history"), strict=True):
+    parts = [[question] for question in items.strings("question")]
+    for part, turns in zip(parts, items.strings("history"), strict=True):
         if turns and history:
             part[:0] = (" ".join(turn).strip() for turn in json.loads(turns)[-history:])
     while True:
@@ -59,7 +59,7 @@ def _question_ids(items: QAItemList, encode: WordCache, history: int, limit: flo
 
 def _answer_characters(items: QAItemList, narrow: bool) -> Column:
     labels, rows, _ = items.column("label")
-    spans, is_coqa = labels[rows, :2], np.array([scoring == "coqa" for scoring in items.texts("scoring")])
+    spans, is_coqa = labels[rows, :2], np.array([scoring == "coqa" for scoring in items.strings("scoring")])
     for index in np.flatnonzero(is_coqa & (kinds_of(items) == SPAN) & (spans[:, 0] >= 0)) if narrow else ():
         if answers := (item := items[index]).answers:
             spans[index] = narrow_span(item.passage, int(spans[index, 0]), int(spans[index, 1]), answers[0].text)

@@ -87,9 +87,9 @@ class WordCache:
 def mended_spans(text: str, tokens: np.ndarray, backend: Tokenizer) -> np.ndarray:
     "The start and end `(tokens, 2)` of each of `tokens` `(tokens, 3)`. Both rise, and no first letter is left out."
     starts, ends = np.minimum.accumulate(tokens[::-1, 1])[::-1], np.maximum.accumulate(tokens[:, 2])
-    after_gap = np.flatnonzero(starts > np.r_[0, ends[:-1]])
+    after_gap = np.flatnonzero(starts > np.append(0, ends[:-1]))
     before = np.frombuffer(encodable(text).encode("utf-32-le"), "<u4")[starts[after_gap] - 1]
     for number in after_gap[before != ord(" ")].tolist():
         char, token = text[starts[number] - 1], backend.id_to_token(tokens[number, 0]) or ""
         starts[number] -= token.startswith("Ġ") and not char.isspace() and unicodedata.category(char)[0] not in "MC"
-    return np.c_[starts, ends]
+    return np.stack([starts, ends], 1)
