@@ -57,13 +57,13 @@ def test_labelled_pieces_are_transposed_only_on_request(block, declared, expecte
     assert {first_pitch(piece) - int(label) for piece, _, label in rows_of(dls.train, 12)} == expected
 
 
-def test_bptt_cuts_the_rows_of_a_classifier_and_says_how_much():
+def test_bptt_cuts_the_rows_of_a_target_and_says_how_much():
     lengths = ITEMS.lengths[:9]
     share = 1 - lengths.clip(max=40).sum() / lengths.sum()
     with pytest.warns(DataWarning) as caught:
-        dls = loaders(MusicBlock(bptt=40), CategoryBlock, get_y=lambda _: "a")
+        dls = loaders(CategoryBlock, MusicBlock(bptt=40), get_x=lambda _: "a")
     assert f"cuts {(lengths > 40).sum()} of 9 pieces short, which loses {share:.1%}" in str(caught[0].message)
-    assert dls.valid.one_batch()[0].tolist() == [piece.pad_to(40).ids.tolist() for piece in ITEMS[9:]]
+    assert [row[row != -100].tolist() for row in dls.valid.one_batch()[1]] == [p.ids[:40].tolist() for p in ITEMS[9:]]
     whole = loaders(MusicBlock, CategoryBlock, get_y=lambda _: "a")
     assert [row[0] for row in rows_of(whole.valid)] == list(ITEMS[9:])
     with pytest.raises(ValueError, match="lone MusicBlock"):

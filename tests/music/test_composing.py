@@ -62,7 +62,7 @@ def loaders(**options):
     return MusicDataBunch.from_source(BAND, **{"tokenizer": "remi", "bs": 8, "bptt": 32, "device": "cpu", **options})
 
 
-@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", *OTHERS])
+@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", "performance", *OTHERS])
 def test_noise_gives_valid_midi_for_the_chosen_instruments(name, tmp_path):
     learn = noisy(name)
     piece = learn.generate(n_tokens=250, top_k=None, top_p=1, instruments=[5, "drums"], seed=0)
@@ -87,7 +87,7 @@ def test_miditok_finds_no_error_in_a_sample_and_the_grammar_none_in_real_ids(kin
         place.read(token)
 
 
-@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", *OTHERS])
+@pytest.mark.parametrize("name", ["remi", "tsd", "remi-full", "performance", *OTHERS])
 def test_the_prompt_comes_back_unharmed(name, tmp_path):
     piece = noisy(name).generate(WALTZ, n_tokens=200, top_k=None, top_p=1, instruments=[73, 32], seed=0)
     piece = ScoreItem.from_file(piece.to_midi(tmp_path / "a.mid"))
@@ -212,13 +212,13 @@ def test_a_model_of_transformers_keeps_its_keys_and_values():
         assert np.allclose(logits[n], model(torch.tensor([ids[first:n]])).logits[0, -1], atol=1e-5)
 
 
-def test_scores_train_on_the_meta_device():
-    dls = loaders(device="meta")
+def test_scores_train_on_a_device(sim):
+    dls = loaders(device=sim)
     ids, positions, _ = dls.one_batch()
-    model = MusicTransformer(dls.vocab, width=16, depth=1, memory=True).to("meta")
+    model = MusicTransformer(dls.vocab, width=16, depth=1, memory=True).to(sim)
     model(ids, positions)
     model.carry_over(np.arange(8) % 2 == 0)
-    assert model(ids, positions).shape == (8, 32, 518) and model.state.recent.is_meta
+    assert model(ids, positions).shape == (8, 32, 518) and model.state.recent.device == sim
 
 
 def test_a_roll_has_instruments_shades_drums_and_bars():

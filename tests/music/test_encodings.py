@@ -139,11 +139,11 @@ def test_pedals_metres_and_long_notes_come_back():
         MusicDataBunch.from_source(score(0, pedals=tables["pedals"]), tokenizer="remi", valid_pct=0)
 
 
-@pytest.mark.parametrize("name", ["freedoom.tar.xz", "maestro"])
-def test_real_bands_and_performances_lose_no_note(reference_data, name):
+@pytest.mark.parametrize(("name", "chosen"), [("freedoom.tar.xz", "remi-full"), ("maestro", "performance")])
+def test_real_bands_and_performances_lose_no_note(reference_data, name, chosen):
     with quietly():
         dls = MusicDataBunch.from_source(reference_data / "music" / name, valid_pct=0, n_workers=0)
     scores = dls.train_ds.items
     back = [FULL.decode(FULL(each)) for each in scores]
-    assert dls.vocab == FULL.vocab and list(map(len, back)) == scores.lengths.tolist()
+    assert dls.vocab == TokenizeScore(chosen).vocab and list(map(len, back)) == scores.lengths.tolist()
     assert sum(len(each.pedals) for each in back) >= 0.9 * scores.column("pedals")[2].sum() > 0

@@ -43,7 +43,7 @@ _Semitones = tuple[int, int] | Literal["auto"] | None
 class MusicBlock(MusicOptions, Block):
     "Music for a `DataBlock`. Alone, it makes next-token targets; as an input or a target, one padded row a piece."
 
-    tokenizer: Any = None  # "musicautobot", "remi", "tsd", "remi-full", or MidiTok's; chosen by the music if left out
+    tokenizer: Any = None  # "musicautobot", "remi", "tsd", "remi-full", "performance" or MidiTok's; else by the music
     vocab: MusicVocab | None = None  # The ids of the batches for "musicautobot"; the items' own if left out
     transpose_range: _Semitones = "auto"  # Both bounds included; "auto" is (-6, 5) unless there are labels
     transpose_p: float | None = None  # The chance that a shift is drawn for a piece in an epoch; 0.5 if left out

@@ -46,7 +46,7 @@ def read_if_plain(source: object, **options: Any) -> MusicItemList | None:
         if has_lost_pieces(error.report):
             return None
         raise
-    if items is source or "losses" not in items._store.columns:
+    if items is source or items.stream or "losses" not in items._store.columns:
         return items
     if not is_plain(items):
         return None

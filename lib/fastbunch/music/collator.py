@@ -9,13 +9,14 @@ __all__ = ['DEFAULT_BPTT', 'MusicOptions', 'MusicPreloader']
 import warnings
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ..core.data.items import ItemList
+from ..core.data.kernels import scramble
 from ..core.data.loading.collator import Collator, Fields, Role
-from ..core.data.loading.passes import Epoch
+from ..core.data.loading.passes import Epoch, Pass, Stream
 from ..core.data.loading.transforms import BlockTransform, Tensors
 from ..core.data.plans import IGNORE, ItemPlan, PieceStreamPlan, Plan, Rows, StreamPlan, bucketed_plan
 from ..core.io.options import Options, check_count
@@ -24,17 +25,24 @@ from ..core.io.versions import EXPORT_VERSION, stored_part
 from .item import MusicItem
 from .lists import MusicItemList, ScoreItemList, pack_pieces
 from .rows import Pieces, gather
-from .tokenizing.bars import BarPlan, bars_in_ring
+from .tasks.conditions import Condition, condition_numbers, insert_conditions, learn_conditions
+from .tasks.controls import with_controls
+from .tasks.crops import PairPlan
+from .tasks.holes import HOLE_TOKENS, Holes, make_holes
+from .tasks.masking import MaskMusic
+from .tasks.pooling import lend_pooling
+from .tokenizing.bars import BarPlan, bars_in_ring, bars_of
 from .tokenizing.packs import SEMITONES, ShiftedPieces
 from .tokenizing.shifts import shift_tables
 from .tokenizing.streams import warn_of_losses
-from .tokenizing.tokenizer import ScoreTokenizer
+from .tokenizing.tokenizer import PerformanceTokenizer, ScoreTokenizer
 from .tokens import positions_of
 from .transforms import RandomShift, RandomTranspose, TokenizeScore
 from .vocab import STANDARD_VOCAB, MusicVocab
 
 # %% ../../../nbs/api/music/15_collator.ipynb #ea63db34
 DEFAULT_BPTT = 70
+_WHOLE_CONTEXT = 128  # What a model looks back on, of a part whose rows are whole pieces
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -46,6 +54,10 @@ class MusicOptions(Options):
     backwards: bool = False  # Read the music from its end
     encode_position: bool = True  # Give positions as a second input
     start_at_bar: bool = False  # Start every training row at a bar, and not where the last one ended
+    condition: Sequence[str] = ()  # Columns of `item.meta`, or "instruments", whose values every row starts with
+    condition_dropout: float = 0.2  # The chance that a training piece goes without a condition in an epoch
+    infill: float = 0.0  # The share of training rows that have some bars moved to their end, for `learn.infill`
+    target_positions: bool = False  # As a target, give the positions too
 
     def check(self) -> None:
         if self.bptt is not None:
@@ -53,6 +65,14 @@ class MusicOptions(Options):
         check_count("y_offset", self.y_offset, 0)
         if self.start_at_bar and self.backwards:
             raise ValueError("Rows that are read backwards cannot start at a bar")
+        self.condition = (self.condition,) if isinstance(self.condition, str) else tuple(self.condition or ())
+        if not all(isinstance(name, str) for name in self.condition) or len(set(self.condition)) < len(self.condition):
+            raise ValueError(f"condition must be the names of different columns, not {self.condition!r}")
+        for name in ("condition_dropout", "infill"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be between 0 and 1, not {getattr(self, name)!r}")
+        if self.infill and (self.backwards or self.y_offset != 1):
+            raise ValueError("infill needs a model of the next token: leave y_offset=1 and backwards=False")
 
 # %% ../../../nbs/api/music/15_collator.ipynb #94bb0980
 def _tables(vocab: MusicVocab | ScoreTokenizer, shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,6 +90,17 @@ def _tables(vocab: MusicVocab | ScoreTokenizer, shifts: np.ndarray) -> tuple[np.
     _, firsts, table_of = np.unique(numbers, return_index=True, return_inverse=True)
     return shift_tables(vocab.lexicon, shifts[firsts]), table_of
 
+# %% ../../../nbs/api/music/15_collator.ipynb #caf7dba0
+class _Prepared(NamedTuple):
+    pieces: Pieces
+    lengths: np.ndarray  # (slots,)
+    conditions: np.ndarray | None  # (slots, places): ids
+    holes: Holes | None
+
+
+def _key_of(run: Pass) -> np.uint64:
+    return np.random.SeedSequence(run.entropy(Stream.BATCH)).generate_state(1, np.uint64)[0]
+
 # %% ../../../nbs/api/music/15_collator.ipynb #616d3c3a
 @dataclass(kw_only=True, eq=False, repr=False)
 class MusicPreloader(MusicOptions, Collator):
@@ -77,8 +108,9 @@ class MusicPreloader(MusicOptions, Collator):
 
     dataset: InitVar[None] = field(default=None, kw_only=False)  # None; a subclass may take it, as in musicautobot
 
-    transform_types = TokenizeScore, RandomShift
+    transform_types = TokenizeScore, RandomShift, MaskMusic
     item_vocab = STANDARD_VOCAB  # Serves if `TokenizeScore` was taken out
+    conditions = cast(tuple[Condition, ...], ())  # Learnt from the training items, and so no option
 
     def __post_init__(self, dataset: None) -> None:  # type: ignore[override]
         if dataset is not None:
@@ -96,15 +128,21 @@ class MusicPreloader(MusicOptions, Collator):
     # What the ids mean
 
     @property
-    def token_vocab(self) -> Any:
-        "The `MusicVocab` or the `ScoreTokenizer` that the ids of the batches belong to."
+    def music_vocab(self) -> Any:
+        "The `MusicVocab` or the `ScoreTokenizer` that encodes the pieces."
         tokenize = self.find(TokenizeScore)
         return self.item_vocab if tokenize is None else tokenize.vocab
 
     @property
     def tokenizer(self) -> ScoreTokenizer | None:
         "The same, or None for the 312 ids."
-        return self.token_vocab if isinstance(self.token_vocab, ScoreTokenizer) else None
+        return self.music_vocab if isinstance(self.music_vocab, ScoreTokenizer) else None
+
+    @property
+    def token_vocab(self) -> Any:
+        "That of the batches, in which the tokens of the conditions and of infilling follow the music's."
+        controls = *(token for each in self.conditions for token in each.tokens), *(HOLE_TOKENS if self.infill else ())
+        return with_controls(self.music_vocab, controls) if controls else self.music_vocab
 
     @property
     def vocab(self) -> Any:
@@ -112,15 +150,40 @@ class MusicPreloader(MusicOptions, Collator):
         classes = [other.vocab for other in self.others if not isinstance(other, Collator) and hasattr(other, "vocab")]
         return [self.token_vocab, *classes] if classes else self.token_vocab
 
+    # What a row is
+
+    @property
+    def partner(self) -> "MusicPreloader | None":
+        "The other block's collator, if the two are a pair: music as the input, and music as the target."
+        is_pair = len(self.others) == 1 and isinstance(self.others[0], MusicPreloader)
+        return self.others[0] if is_pair and self.others[0].role is not self.role else None
+
+    @property
+    def takes_crops(self) -> bool:
+        "Whether this is an input that `bptt` crops, for a target which is not music."
+        has_music_target = any(isinstance(each, MusicPreloader) and each.role is Role.TARGET for each in self.others)
+        return self.role is Role.INPUT and self.bptt is not None and not has_music_target
+
     @property
     def rows_are_items(self) -> bool:
-        return self.run.is_test or not self.alone
+        is_cut_pair = self.partner is not None and bool(self.bptt or self.partner.bptt)
+        return self.run.is_test or not (self.alone or is_cut_pair)
+
+    @property
+    def n_condition_places(self) -> int:
+        "How many tokens of a row are its conditions."
+        return sum(each.n_places for each in self.conditions)
+
+    @property
+    def context(self) -> int:
+        "How many tokens a model reads at once. Those of a pair are both parts'."
+        return (self.bptt or _WHOLE_CONTEXT) + ((self.partner.bptt or _WHOLE_CONTEXT) if self.partner else 0)
 
     def fields(self) -> Fields:
-        inputs = {"ids": self.token_vocab.pad_idx, **({"positions": 0} if self.encode_position else {})}
-        return Fields(
-            {} if self.role is Role.TARGET else inputs, {} if self.role is Role.INPUT else {"targets": IGNORE}
-        )
+        inputs = {"ids": self.music_vocab.pad_idx, **({"positions": 0} if self.encode_position else {})}
+        if self.role is Role.TARGET:
+            return Fields({}, {"targets": IGNORE, **({"positions": 0} if self.target_positions else {})})
+        return Fields(inputs, {"targets": IGNORE} if self.alone else {})
 
     # Setting up
 
@@ -149,12 +212,18 @@ class MusicPreloader(MusicOptions, Collator):
             self.item_vocab = items.vocab
         if self.start_at_bar and self.tokenizer is None:
             raise ValueError('start_at_bar needs a tokenizer, such as "remi": the 312 ids have no bars')
-        if not self.alone and (self.start_at_bar or self.y_offset != 1):
-            raise ValueError(
-                "start_at_bar and y_offset are for a lone MusicBlock; beside another block a row is a piece"
-            )
+        if not self.alone and (self.start_at_bar or self.y_offset != 1 or self.condition or self.infill):
+            raise ValueError("start_at_bar, y_offset, condition and infill are for a lone MusicBlock")
         if self.alone and self.bptt is None:
             self.bptt = DEFAULT_BPTT
+        if self.find(MaskMusic):
+            self.y_offset = 0
+        self.conditions = learn_conditions(items, self.condition)
+        if self.conditions and 2 * self.n_condition_places > self.context:
+            raise ValueError(f"The conditions take {self.n_condition_places} of a row's {self.bptt} tokens; raise bptt")
+        if self.partner is not None and not self.rows_are_items:
+            if len({isinstance(each.tokenizer, PerformanceTokenizer) for each in (self, self.partner)}) > 1:
+                raise ValueError('A pair is cut at the same times, so both blocks or neither must be a "performance"')
         self._agree_on_shifts()
 
     def _agree_on_shifts(self) -> None:
@@ -173,7 +242,7 @@ class MusicPreloader(MusicOptions, Collator):
     def admit(self, items: Any, parent: Any) -> None:
         if self.tokenizer is not None:
             warn_of_losses(items, self.tokenizer)
-        if not self.alone and self.bptt is not None:
+        if not self.alone and self.bptt is not None and self.rows_are_items and not self.takes_crops:
             tokenize = self.find(TokenizeScore)
             lengths = (items if tokenize is None else tokenize.encodes_pack(items, self.run)).lengths
             if n_cut := np.count_nonzero(lengths > self.bptt):
@@ -182,11 +251,20 @@ class MusicPreloader(MusicOptions, Collator):
                 warnings.warn(f"bptt={self.bptt} cuts {cut}; without it a row is a whole piece", DataWarning, 2)
 
     def warm_up(self, pack: Any) -> None:
-        if self.start_at_bar and self.training and not self.rows_are_items:
+        if not self.training or self.rows_are_items:
+            return
+        if self.start_at_bar:
             sizes = np.diff(bars_in_ring(pack.items)[0])
             if (share := (sizes - self.bptt).clip(0).sum() / sizes.sum()) > 0.01:
                 advice = f"lie beyond the first {self.bptt} of their bar and are not trained on; raise bptt"
                 warnings.warn(f"With start_at_bar, {share:.0%} of the tokens {advice}", stacklevel=2)
+        if self.infill:
+            if self.tokenizer is not None and "Track_Start" in self.tokenizer.stoi:
+                raise ValueError("infill moves bars, and MMM writes one track after another")
+            size = pack.lengths.sum() / bars_of(ShiftedPieces.of(pack).items).column("bars")[2].sum()
+            if 2 * size > self.context:
+                advice = f"so few rows of {self.bptt} have room for a hole and the music around it; raise bptt"
+                warnings.warn(f"A bar has {size:.0f} tokens on average, {advice}", stacklevel=2)
 
     # Making batches
 
@@ -199,49 +277,92 @@ class MusicPreloader(MusicOptions, Collator):
             return bucketed_plan(items.lengths, self.global_bs, rng, self.drop_last)
         if self.rows_are_items:
             return super().plan(items, rng)
-        order, width = self.item_order(len(items), rng), self.bptt or DEFAULT_BPTT
+        order, width = self.item_order(len(items), rng), self.context - self.n_condition_places
         if not self.training:
             return PieceStreamPlan(order, items.lengths - self.y_offset, self.global_bs, width)
         if self.start_at_bar:
             return BarPlan(order, items.streams()[0], self.global_bs, width, rng if self.shuffle else None)
-        return StreamPlan(order[::-1] if self.backwards else order, items.lengths, self.global_bs, width)
+        lengths = items.lengths + self.n_condition_places
+        return StreamPlan(order[::-1] if self.backwards else order, lengths, self.global_bs, width)
 
-    def prepare(self, pack: Any, plan: Plan) -> Pieces:
+    def plan_together(self, packs: Sequence[Any], rng: np.random.Generator) -> Plan:
+        if self.partner is None or self.rows_are_items:
+            return self.plan(packs[0], rng)
+        streams = [ShiftedPieces.of(pack).streams()[0] for pack in packs]
+        widths = [each.bptt or 2**31 for each in (self, self.partner)]
+        return PairPlan(streams, widths, self.global_bs, rng if self.shuffle else None, self.drop_last)
+
+    def _condition_ids(self, pieces: ShiftedPieces) -> np.ndarray:
+        sources = pieces.items if self.tokenizer is None else pieces.sources
+        if sources is None:
+            raise ValueError("Conditions are read from the items, so give your own transforms an order below 5")
+        dropout, rng = self.condition_dropout * self.training, np.random.default_rng(_key_of(self.run))
+        return len(self.music_vocab) + condition_numbers(sources, self.conditions, dropout, rng).astype(np.int64)
+
+    def prepare(self, pack: Any, plan: Plan) -> _Prepared:
         streams, shifts = ShiftedPieces.of(pack).streams()
         (ids, starts, lengths), positions = streams.column("ids"), streams.column("positions")[0]
         if positions.shape != ids.shape:
             raise DataError("The item list is damaged: its ids and positions differ in length")
-        vocab = self.token_vocab
+        if isinstance(plan, PairPlan):
+            part = int(self.role is Role.TARGET)
+            starts, lengths = starts + plan.starts[:, part], plan.lengths[:, part]
+        if self.takes_crops and not self.training:
+            lend_pooling()
+        vocab, holes = self.music_vocab, None
         tables, table_of = _tables(vocab, shifts)
         sliding = (int(vocab.note_ids[0]), int(vocab.note_ids[-1])) if vocab == STANDARD_VOCAB else (0, 0)
-        return Pieces(ids, positions, np.column_stack([starts, lengths, table_of]), tables, vocab.pad_idx, sliding)
+        pieces = Pieces(ids, positions, np.column_stack([starts, lengths, table_of]), tables, vocab.pad_idx, sliding)
+        if self.infill and self.training and not self.rows_are_items:
+            back_id = self.token_vocab.stoi[HOLE_TOKENS[0]]
+            holes = Holes(*bars_of(streams).column("bars"), back_id, float(self.infill), _key_of(self.run))
+        conditions = self._condition_ids(ShiftedPieces.of(pack)) if self.conditions else None
+        return _Prepared(pieces, lengths, conditions, holes)
+
+    def _item_rows(self, epoch: Epoch, rows: Rows) -> tuple[Rows, int]:
+        "`rows`, which each have a piece or a crop of one, with their offsets; and their width."
+        lengths = epoch.tables.lengths[rows.slots]
+        longest = max(int(lengths.max()), 1)
+        if self.alone or self.bptt is None or (self.takes_crops and not self.training):
+            return rows, longest + self.n_condition_places
+        if self.takes_crops:
+            draws = scramble(_key_of(epoch.run), (epoch.indices(rows) + (rows.step << 32)).astype(np.uint64))
+            shares = (draws >> np.uint64(32)) / 2**32
+            rows = rows._replace(offsets=(shares * np.maximum(lengths - self.bptt + 1, 1)).astype(np.int64))
+        return rows, min(longest, self.bptt)
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: the ids and their positions if the block is an input, and the targets if it has any."
-        width, is_alone = self.bptt or DEFAULT_BPTT, self.alone
+        pieces, lengths, conditions, holes = epoch.tables
+        width, is_alone, head = self.bptt or DEFAULT_BPTT, self.alone, 0 if conditions is None else conditions.shape[1]
         if isinstance(epoch.plan, ItemPlan):
-            longest = epoch.tables.spans[rows.slots, 1].max()
-            width = longest if is_alone or self.bptt is None else min(longest, self.bptt)
+            rows, width = self._item_rows(epoch, rows)
+        elif head and isinstance(epoch.plan, StreamPlan):  # It counts the conditions before each piece
+            rows = rows._replace(offsets=np.maximum(rows.offsets - head, 0))
         ring, lead = isinstance(epoch.plan, (StreamPlan, BarPlan)), self.y_offset if is_alone else 0
-        out = gather(epoch.tables, rows, width, lead=lead, ring=ring, backwards=self.backwards)
+        out = gather(pieces, rows, width, lead=lead, ring=ring, backwards=self.backwards, head=head)
+        if holes is not None and ring:
+            make_holes(out, head, lengths, rows, holes)
+        if head:
+            insert_conditions(out, conditions, lengths, rows, ring)
         inputs = (out[0], out[1]) if self.encode_position else (out[0],)
-        if is_alone:
-            return *inputs, out[2]
-        return inputs if self.role is Role.INPUT else (out[2],)
+        if self.role is Role.TARGET:
+            return (out[2], out[1]) if self.target_positions else (out[2],)
+        return (*inputs, out[2]) if is_alone else inputs
 
     # Showing
 
     def _decoded(self, ids: np.ndarray, positions: np.ndarray | None) -> Any:
-        scored = np.flatnonzero(ids != IGNORE)[:: -1 if self.backwards else 1]
+        music = np.flatnonzero((ids != IGNORE) & (ids < len(self.music_vocab)))[:: -1 if self.backwards else 1]
         if self.tokenizer is not None:
-            return self.tokenizer.decode(ids[scored])
-        return MusicItem(ids[scored], None if positions is None else positions[scored], vocab=self.token_vocab)
+            return self.tokenizer.decode(ids[music])
+        return MusicItem(ids[music], None if positions is None else positions[music], vocab=self.music_vocab)
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, ...]:
         if not inputs:
-            return (self._decoded(targets[0], None),)
+            return (self._decoded(targets[0], targets[1] if len(targets) > 1 else None),)
         # The prefix of the 312 ids ends with the padding token.
-        length = max(2, np.flatnonzero(inputs[0] != self.token_vocab.pad_idx).max(initial=0) + 1)
+        length = max(2, np.flatnonzero(inputs[0] != self.music_vocab.pad_idx).max(initial=0) + 1)
         ids = inputs[0][:length]
         if self.encode_position:
             positions = inputs[1][:length]

@@ -7,6 +7,7 @@ __all__ = ['OWN_LIMITS', 'WANTED', 'DEFAULT_STEPS', 'read', 'reading_for', 'read
            'predict']
 
 # %% ../../../nbs/api/music/19_commands.ipynb #8a89dae1
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ from .readers import demo_files, read_music, read_scores
 from .score_item import ScoreItem
 from .tokenizing.streams import tokens_of
 from .tokenizing.tokenizer import FULL_REMI, score_tokenizer
+from .transforms import tokenizer_for
 
 # %% ../../../nbs/api/music/19_commands.ipynb #05be0fcd
 OWN_LIMITS = (PIECE_STEPS,)
@@ -115,11 +117,11 @@ def describe(items: MusicItemList | ScoreItemList) -> dict[str, Any]:
 def prepare(
     items: MusicItemList | ScoreItemList,
     *,
-    tokenizer: str | None = None,  # musicautobot, remi, tsd, remi-full or MidiTok's file; by the music if left out
+    tokenizer: str | None = None,  # musicautobot, remi, tsd, remi-full, performance or MidiTok's file; or by the music
 ) -> None:
     "Tokenise scores. The 312 ids are made by reading."
     if isinstance(items, ScoreItemList):
-        tokens_of(items, score_tokenizer(tokenizer or FULL_REMI))
+        tokens_of(items, score_tokenizer(tokenizer or tokenizer_for(items)))
 
 # %% ../../../nbs/api/music/19_commands.ipynb #0e65f1bf
 DEFAULT_STEPS = 600
@@ -137,8 +139,9 @@ def train(
     read: Callable[[], MusicItemList | ScoreItemList],  # Called once the options are known to be good
     run: Run,
     *,
-    tokenizer: str | None = None,  # musicautobot, remi, tsd, remi-full or MidiTok's file; by the music if left out
+    tokenizer: str | None = None,  # musicautobot, remi, tsd, remi-full, performance or MidiTok's file; or by the music
     start_at_bar: bool = False,  # start every training row at a bar; not for the 312 ids
+    condition: str | None = None,  # columns of the metadata, or instruments, that every row sees; with commas between
     epochs: int | None = None,  # passes over the data; as many as make 600 steps if left out
     bs: int = 64,  # rows in a batch
     bptt: int = DEFAULT_BPTT,  # tokens in a row
@@ -147,13 +150,12 @@ def train(
     memory: bool = False,  # attend into the previous batch too
 ) -> list[Path]:
     "Train a model, and have it compose."
-    block = MusicBlock(tokenizer=tokenizer, bptt=bptt, start_at_bar=start_at_bar)
+    layout: dict[str, Any] = {"bptt": bptt, "start_at_bar": start_at_bar, "condition": _listed(condition) or ()}
+    block = MusicBlock(tokenizer=tokenizer, **layout)
     sizes: dict[str, Any] = {"width": width, "depth": depth, "context": bptt, "memory": memory}
     with seeded_globals(0):
         MusicTransformer(**sizes)  # Refuses bad sizes before any file is read
-    dls = MusicDataBunch.from_source(
-        read(), bs=bs, bptt=bptt, tokenizer=block.tokenizer, start_at_bar=start_at_bar, **run.data_options
-    )
+    dls = MusicDataBunch.from_source(read(), bs=bs, tokenizer=block.tokenizer, **layout, **run.data_options)
     learn = music_learner(dls, MusicTransformer(dls.vocab, **sizes))
     written = run.fit(learn, epochs, "pieces", DEFAULT_STEPS)
     sample = _sample(learn, run.seed)
@@ -161,24 +163,35 @@ def train(
     return [*written, sample.to_midi(run.out / "sample.mid"), picture]
 
 # %% ../../../nbs/api/music/19_commands.ipynb #68c76ded
+def _condition(text: str | None) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for pair in re.split(r",(?=[^,=]*=)", text) if text else ():  # A value may have a comma in it
+        name, is_pair, value = pair.partition("=")
+        if not is_pair:
+            raise ValueError(f"--condition takes NAME=VALUE, with commas between several, not {text!r}")
+        values.setdefault(name.strip(), []).append(value.strip())
+    return values
+
+
 def predict(
     learn: MusicLearner,
     inputs: list[str],
     *,
     out: str = ".",  # folder for the MIDI files: one for each input, or one new piece if there is none
     seed: int | None = None,  # makes the result repeatable
-    n_tokens: int = 512,  # the most tokens to add
+    n_tokens: int | None = None,  # the most tokens to add; 512 if left out, or a whole accompaniment
     pitch_temperature: float = 1.0,  # higher is bolder
     duration_temperature: float = 1.0,  # higher is bolder
     top_k: int = 30,  # draw from this many tokens at most
     top_p: float = 0.9,  # and from the fewest that have this much probability
     tracks: str | None = None,  # the tracks of each input to continue, as for train
     instruments: str | None = None,  # the only programs that play the new notes, such as 0,33,drums
+    condition: str | None = None,  # values of the model's conditions, such as composer=Chopin,genre=waltz
 ) -> list[Path]:
     "Continue each piece in `inputs`."
     prompts: Any = [None]
-    if inputs and learn.dls.train.tokenizer is None:
-        prompts = read_music(inputs, vocab=learn.dls.vocab, tracks=_listed(tracks))
+    if inputs and learn.dls.train.tokenizer is None and learn.dls.train.alone:
+        prompts = read_music(inputs, vocab=learn.dls.train.music_vocab, tracks=_listed(tracks))
     elif inputs:
         prompts = read_scores(inputs, tracks=_listed(tracks))
     written = []
@@ -186,6 +199,7 @@ def predict(
         piece = learn.generate(
             prompt,
             n_tokens=n_tokens,
+            condition=_condition(condition),
             pitch_temperature=pitch_temperature,
             duration_temperature=duration_temperature,
             top_k=top_k,

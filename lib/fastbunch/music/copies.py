@@ -48,13 +48,23 @@ def _features(onsets: np.ndarray, pitches: np.ndarray) -> np.ndarray:
     return hashes
 
 
+@kernel(boundscheck=True)
+def _score_features(notes: np.ndarray, tracks: np.ndarray, order: np.ndarray) -> np.ndarray:
+    "From two tables of a `Score`, and the order of its onsets."
+    onsets, pitches, n = np.empty(len(notes), np.int64), np.empty(len(notes), np.int64), 0
+    for with_drums in (False, True):
+        for i in order:
+            if with_drums or not tracks[notes[i, 4], 1]:
+                onsets[n], pitches[n], n = notes[i, 0], notes[i, 2], n + 1
+        if n:
+            break
+    return _features(onsets[:n], pitches[:n])
+
+
 def score_features(score: Score) -> np.ndarray:
     "The features of the pitched notes, or of the drums if there are no others."
-    onsets, pitches = score.time, score.pitch
-    if score.tracks[:, 1].any() and (is_pitched := (score.tracks[:, 1] == 0).take(score.track)).any():
-        onsets, pitches = onsets[is_pitched], pitches[is_pitched]
-    order = onsets.argsort(kind="stable")
-    return _features(onsets.take(order).astype(np.int64), pitches.take(order).astype(np.int64))
+    notes, tracks = score.notes.astype(np.int32, "C"), score.tracks.astype(np.int32, "C")
+    return _score_features(notes, tracks, score.time.argsort(kind="stable"))
 
 
 def token_features(ids: np.ndarray, positions: np.ndarray, vocab: MusicVocab) -> np.ndarray:

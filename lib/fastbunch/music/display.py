@@ -81,7 +81,7 @@ _DRUM_COLOUR = (0.15, 0.15, 0.15, 1)
 
 
 def score_roll(score: Score, ax: Axes | None = None, figsize: tuple[float, float] = (8, 3)) -> Axes:
-    "Draw `score` with a colour for each instrument, velocity as shade, the drums apart, and the bars of its metres."
+    "Draw `score` with a colour for each instrument, velocity as shade, the drums apart, and the pedal below."
     ax = ax or plt.subplots(figsize=figsize, layout="constrained")[1]
     is_drum, heights, quarter = score.is_drum, score.pitch.astype(float), score.ticks_per_quarter
     low, high = (heights[~is_drum].min(), heights[~is_drum].max()) if not is_drum.all() else (60, 60)
@@ -95,6 +95,9 @@ def score_roll(score: Score, ax: Axes | None = None, figsize: tuple[float, float
     _draw(
         ax, left, left + np.maximum(score.duration / quarter, 1 / 16), heights, colours, score.metres / [quarter, 1, 1]
     )
+
+    for start, length in score.pedals[:, :2] / quarter:
+        ax.axvspan(start, start + length, ymax=0.025, color="0.5", linewidth=0)
 
     labels: dict[float, str] = {
         pitch: _name(pitch) for pitch in range(int(low), int(high) + 1) if not pitch % (12 if high - low > 14 else 2)

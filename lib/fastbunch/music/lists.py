@@ -124,7 +124,7 @@ def score_record(source: str, score: Score) -> Record:
     "What a `ScoreItemList` keeps of one piece."
     if len(score.notes) and not 0 <= score.track.min() <= score.track.max() < len(score.tracks):
         raise DataError(f"a note's track is not among the {len(score.tracks)} that the score has")
-    shape, low, high = _score_shape(np.require(score.notes, np.int32, ["C", "W"]), score.tracks[:, 1] > 0)
+    shape, low, high = _score_shape(score.notes.astype(np.int32, "C"), score.tracks[:, 1] > 0)
     return {
         "source": source,
         "keys": content_keys(shape),
@@ -143,6 +143,8 @@ class ScoreItemList(ItemList[ScoreItem]):
     "Pieces with all their tracks, packed. Indexing gives a `ScoreItem`."
 
     kind, distinguishing_fields = "scores", ("tracks", "ticks_per_quarter")
+    vocabulary_fields = ("tracks",)  # For the condition "instruments"
+    vocabulary_fields = ("tracks",)
 
     @property
     def lengths(self) -> np.ndarray:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from ..core.data.loading.runtime import send
 from ..layers.transformer import CausalTransformer, Past
+from .tasks.conditions import is_condition
+from .tasks.holes import HOLE_TOKENS
 from .tokenizing.tokenizer import ScoreTokenizer
 from .vocab import STANDARD_VOCAB, MusicVocab
 
@@ -28,6 +30,7 @@ class MusicState(NamedTuple):
 
     recent: Tensor  # The last `_RECENT` ids
     past: Past
+    conditions: Tensor | float = 0.0  # The embedding of those in force. Every training row brings its own.
 
 # %% ../../../nbs/api/music/17_model.ipynb #d05bb8e2
 class MusicTransformer(nn.Module):
@@ -35,6 +38,8 @@ class MusicTransformer(nn.Module):
 
     pitch_of: Tensor
     note_ids: Tensor
+    condition_ids = (0, 0)  # The first, and the one after the last
+    fill_ids = (0, 0)  # The same for `xxfill1` and those after it
     uses_every_parameter = False  # `music_learner` sets it, if the batches have positions
 
     def __init__(
@@ -52,6 +57,10 @@ class MusicTransformer(nn.Module):
         vocab = vocab or STANDARD_VOCAB
         self.width, self.memory, self.pad_idx = width, memory, vocab.pad_idx
         self.state: MusicState | None = None
+        if numbers := [number for number, token in enumerate(vocab.itos) if is_condition(token)]:
+            self.condition_ids = numbers[0], numbers[-1] + 1
+        if HOLE_TOKENS[0] in vocab.stoi:
+            self.fill_ids = vocab.stoi[HOLE_TOKENS[1]], vocab.stoi[HOLE_TOKENS[-1]] + 1
         self.register_buffer("pitch_of", torch.tensor(vocab.pitch_of), persistent=False)
         self.register_buffer("note_ids", torch.tensor(vocab.note_ids), persistent=False)
 
@@ -66,6 +75,26 @@ class MusicTransformer(nn.Module):
         nn.init.zeros_(self.interval_head.weight)
         self.tokens.weight.data[self.note_ids] *= 0.2
 
+    def _windows(self, history: Tensor) -> tuple[Tensor, Tensor]:
+        "For each new token in `history`, the `_RECENT` before it and itself; and the latest of all."
+        if not self.fill_ids[1]:
+            return history.unfold(1, _RECENT + 1, 1), history[:, -_RECENT:]
+        is_kept = (history < self.fill_ids[0]) | (history >= self.fill_ids[1])
+        kept_last = history.gather(1, is_kept.int().argsort(dim=1, stable=True))
+        ends = (~is_kept).sum(1, keepdim=True) + is_kept.cumsum(1)[:, _RECENT:]
+        places = ends[..., None] + torch.arange(-_RECENT - 1, 0, device=history.device)
+        return kept_last.gather(1, places.flatten(1)).view_as(places), kept_last[:, -_RECENT:]
+
+    def _in_force(self, ids: Tensor, embedded: Tensor, before: Tensor | float) -> Tensor:
+        "For each place, the embeddings of the latest run of conditions, summed; `before` until there is one."
+        is_given = (ids >= self.condition_ids[0]) & (ids < self.condition_ids[1])
+        starts_run = is_given & ~nn.functional.pad(is_given, (1, -1))
+        first = (starts_run * torch.arange(ids.shape[1], device=ids.device)).cummax(1).values[..., None]
+        own, counts = embedded * is_given[..., None], is_given.cumsum(1)[..., None]
+        sums = own.cumsum(1)
+        sums = sums - (sums - own).gather(1, first.expand_as(sums))
+        return torch.where(counts > 0, sums / (counts - counts.gather(1, first) + 1).sqrt(), before)
+
     def advance(
         self,
         ids: Tensor,  # `(batch, time)`
@@ -76,21 +105,25 @@ class MusicTransformer(nn.Module):
         history = torch.cat(
             [ids.new_full((len(ids), _RECENT), self.pad_idx) if state is None else state.recent, ids], 1
         )
-        windows = history.unfold(1, _RECENT + 1, 1)  # Each ends with its own token
+        windows, recent = self._windows(history)
         pitches = self.pitch_of[windows]
         latest = ((pitches >= 0) * torch.arange(1, _RECENT + 2, device=ids.device)).argmax(-1, keepdim=True)
         anchor = pitches.gather(-1, latest)
         anchor = torch.where(anchor >= 0, anchor, 60)
         relative = torch.where(pitches >= 0, pitches - anchor + 127 + len(self.pitch_of), windows)[..., :-1]
 
-        x = self.tokens(ids) + self.recent(self.intervals(relative).flatten(2))
+        x, conditions = self.tokens(ids), 0.0 if state is None else state.conditions
+        if self.condition_ids[1]:
+            in_force = self._in_force(ids, x, conditions)
+            x, conditions = x + in_force, in_force[:, -1:]
+        x = x + self.recent(self.intervals(relative).flatten(2))
         if positions is not None:
             x = x + self.beats(positions % 32) + self.bars(positions // 32 % 1024)
         x, past = self.body(x, None if state is None else state.past)
 
         reached = self.note_ids[(anchor + torch.arange(-_LEAP, _LEAP + 1, device=ids.device)).clamp(0, 127)]
         logits = self.token_head(x).scatter_add(-1, reached, self.interval_head(x))
-        return logits, MusicState(history[:, -_RECENT:], past)
+        return logits, MusicState(recent, past, conditions)
 
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         if self.state is not None and len(self.state.recent) != len(ids):
@@ -99,6 +132,18 @@ class MusicTransformer(nn.Module):
         if self.memory:
             self.state = MusicState(state.recent, state.past.detach())
         return logits
+
+    def add_second_part(self) -> None:
+        "Also take the ids of a part that the model only hears. They are raised by the size of the vocabulary."
+        n_ids = self.token_head.out_features
+        if len(self.pitch_of) > n_ids:
+            return
+        self.pitch_of = self.pitch_of.repeat(2)
+        for table in (self.tokens, self.intervals):
+            own = table.weight.data[:n_ids]
+            heard = torch.randn_like(own) * own.std(1, keepdim=True)
+            table.weight = nn.Parameter(torch.cat([own, heard, table.weight.data[n_ids:]]))
+            table.num_embeddings += n_ids
 
     def reset(self) -> None:
         "Forget all earlier batches."

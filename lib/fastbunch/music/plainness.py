@@ -37,8 +37,7 @@ def _losses(notes: np.ndarray, tracks: np.ndarray, ticks_per_quarter: int) -> np
 
 def losses_of(score: Score) -> np.ndarray:
     "One row: the notes of `score`, how many the 312 ids would drop, how many they would alter, and the main program."
-    notes, tracks = (np.require(table, np.int32, ["C", "W"]) for table in (score.notes, score.tracks))
-    return _losses(notes, tracks, score.ticks_per_quarter)
+    return _losses(score.notes.astype(np.int32, "C"), score.tracks.astype(np.int32, "C"), score.ticks_per_quarter)
 
 # %% ../../../nbs/api/music/09_plainness.ipynb #cc466e0b
 ONLY_AS_A_SCORE = "`read_scores` keeps them"  # Ends the report's entry on a piece that lost every note

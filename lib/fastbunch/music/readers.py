@@ -26,7 +26,16 @@ from ..core.io.report import DataWarning, Errors, Report, cause
 from ..core.io.sources import Source
 from .copies import score_features, token_features
 from .formats.encoding import Choices, Encoder, Part, whole_score
-from .formats.pieces import SUFFIXES, UNREAD_SUFFIXES, USUAL_COLUMNS, Parsing, Piece, find_pieces, tell
+from fastbunch.music.formats.pieces import (
+    MIDI_SUFFIXES,
+    SUFFIXES,
+    UNREAD_SUFFIXES,
+    USUAL_COLUMNS,
+    Parsing,
+    Piece,
+    find_pieces,
+    tell,
+)
 from .formats.score import PIECE_STEPS, Score, Tracks, as_choices, select
 from .item import MusicItem, as_piece
 from .lists import MusicItemList, ScoreItemList, meta_of, music_record, score_record
@@ -36,7 +45,7 @@ from .vocab import STANDARD_VOCAB, MusicVocab
 # %% ../../../nbs/api/music/10_readers.ipynb #5e301645
 _PARSER_VERSION = 5  # Raise this whenever the same file would give other records, so that caches are rebuilt
 _Finish = Callable[[str, Piece, Limits, Report], list[Record]]
-_ONE_NOTE = bytes.fromhex("4d546864 00000006 0000 0001 0004 4d54726b 0000000b 00903c50 043c00 00ff2f00")
+_ONE_NOTE = bytes.fromhex("4d546864 00000006 0000 0001 0004 4d54726b 0000000f 00b0407f 00903c50 043c00 00ff2f00")
 
 
 def _token_records(encode: Encoder, name: str, piece: Piece, limits: Limits, report: Report) -> list[Record]:
@@ -103,6 +112,7 @@ def _read(list_type: type, source: object, parse: Any, key: list[Any], **options
         parse,
         suffixes=SUFFIXES,
         unread_suffixes=UNREAD_SUFFIXES,
+        safe_suffixes=MIDI_SUFFIXES,
         data_columns=USUAL_COLUMNS,
         own_limits=[PIECE_STEPS],
         key=[_PARSER_VERSION, *key],
@@ -128,6 +138,7 @@ def read_music(
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     encoding: str | None = None,  # Of the text files; UTF-8, or what the file declares, if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    cache_limit: int | str | None = None,  # The most disk for a remote prepared set; a quarter of the free if left out
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> MusicItemList:
@@ -158,6 +169,7 @@ def read_music(
         limits=limits,
         encoding=encoding,
         storage_options=storage_options,
+        cache_limit=cache_limit,
         executor=executor,
         n_workers=n_workers,
     )
@@ -174,6 +186,7 @@ def read_scores(
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     encoding: str | None = None,  # Of the text files; UTF-8, or what the file declares, if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    cache_limit: int | str | None = None,  # The most disk for a remote prepared set; a quarter of the free if left out
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> ScoreItemList:
@@ -192,6 +205,7 @@ def read_scores(
         limits=limits,
         encoding=encoding,
         storage_options=storage_options,
+        cache_limit=cache_limit,
         executor=executor,
         n_workers=n_workers,
     )

@@ -38,12 +38,14 @@ def _gather(
     lead: int,  # How far the targets are ahead
     ring: bool,  # Run on into the next piece, or else pad
     backwards: bool,
+    head: int,  # How many places are left free at the start of each row
     out: np.ndarray,  # (3, rows, width), int64: filled with ids, positions and targets
 ) -> None:
-    width, last_id = out.shape[2], np.uint32(tables.shape[1] - 1)  # Caps a damaged id, or it would read past the table
+    width = out.shape[2] - head
+    last_id = np.uint32(tables.shape[1] - 1)  # Caps a damaged id, or it would read past the table
     low, high = np.int32(sliding[0]), np.int32(sliding[1])
     for row in range(len(slots)):
-        ids, positions, targets = out[0, row], out[1, row], out[2, row]
+        ids, positions, targets = out[0, row, head:], out[1, row, head:], out[2, row, head:]
         slot, offset, filled = slots[row], offsets[row], 0
         while filled < width + lead:
             start, length, table = spans[slot, 0], spans[slot, 1], tables[spans[slot, 2]]
@@ -78,8 +80,10 @@ def _gather(
         ids[filled:], positions[filled:], targets[max(filled - lead, 0) :] = pad, 0, IGNORE
 
 # %% ../../../nbs/api/music/14_rows.ipynb #3d0fb62e
-def gather(pieces: Pieces, rows: Rows, width: int, *, lead: int, ring: bool, backwards: bool) -> np.ndarray:
+def gather(
+    pieces: Pieces, rows: Rows, width: int, *, lead: int, ring: bool, backwards: bool, head: int = 0
+) -> np.ndarray:
     "New ids, positions, and targets that are `lead` tokens ahead: `(3, rows, width)`."
     out = np.empty((3, len(rows.slots), width), np.int64)
-    _gather(*pieces, rows.slots, rows.offsets, lead, ring, backwards, out)
+    _gather(*pieces, rows.slots, rows.offsets, lead, ring, backwards, head, out)
     return out

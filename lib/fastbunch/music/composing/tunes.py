@@ -9,7 +9,7 @@ __all__ = ['allowed_next', 'as_prompt', 'compose']
 import numpy as np
 
 from ...core.io.report import naming
-from .sampling import Predictor, Rut, Sampler
+from .sampling import Predictor, Rut, Sampler, waiting_for_ending
 from ..item import MusicItem
 from ..lists import as_music_item
 from ..notes import HIGHEST_PITCH, LOWEST_PITCH, MAX_NOTE_LENGTH, STEPS_PER_BAR
@@ -45,21 +45,32 @@ def as_prompt(source: object, vocab: MusicVocab) -> MusicItem:
 
 # %% ../../../../nbs/api/music/composing/01_tunes.ipynb #67880ccd
 def compose(
-    predict: Predictor, prompt: MusicItem, n_tokens: int, sampler: Sampler, rng: np.random.Generator
+    predict: Predictor,
+    prompt: MusicItem,
+    n_tokens: int,
+    sampler: Sampler,
+    rng: np.random.Generator,
+    span: tuple[int, int] | None = None,  # New notes start from the first position on, and the second ends the piece
 ) -> MusicItem:
     "`prompt`, followed by up to `n_tokens` new tokens, at its tempo and in its metre."
     vocab, ids, rut = prompt.vocab, prompt.ids.tolist(), Rut()
     *positions, now = positions_of(np.r_[prompt.ids, vocab.pad_idx], vocab).tolist()
     start, bar = now, max(STEPS_PER_BAR * prompt.metre[0] // prompt.metre[1], 1)
     onsets = [position for token, position in zip(ids, positions, strict=True) if vocab.pitch_of[token] >= 0]
+    first, last = span or (onsets[-1] + 1 if onsets else 0, np.inf)
     for drawn in range(n_tokens):
-        allowed = allowed_next(ids, vocab, may_end=now - start >= 4 * bar)
-        if onsets and now == onsets[-1]:
+        may_end = not span and now - start >= 4 * bar
+        allowed = allowed_next(ids, vocab, may_end)
+        if now < first and ids[-1] == vocab.sep_idx:
+            allowed = allowed[vocab.steps_of[allowed] >= min(first - now, MAX_DURATION)]
+        elif now < first:
             allowed = allowed[vocab.pitch_of[allowed] < 0]
         is_duration = vocab.steps_of[allowed[0]] >= 0
         temperature = rut.heated(sampler.duration_temperature if is_duration else sampler.pitch_temperature)
-        logits = predict(ids, positions)[allowed].astype(np.float64)
-        indices, chances = sampler.candidates(logits, temperature, rut.widening)
+        logits = predict(ids, positions).astype(np.float64)
+        if not may_end:
+            logits = waiting_for_ending(logits, [vocab.bos_idx, vocab.eos_idx], np.array([vocab.sep_idx]))
+        indices, chances = sampler.candidates(logits[allowed], temperature, rut.widening)
         rut.drew(len(indices))
         token = int(allowed[rng.choice(indices, p=chances)])
         if token in (vocab.bos_idx, vocab.eos_idx):
@@ -71,7 +82,8 @@ def compose(
         if ids[-2] == vocab.sep_idx:
             rut.wait()
             before, now = now // bar, now + int(vocab.steps_of[token])
-            if drawn > 0.8 * n_tokens and before != now // bar and now // bar % 4 == 0:
+            starts_phrase = before != now // bar and now // bar % 4 == 0
+            if now >= last or (not span and starts_phrase and drawn > 0.8 * n_tokens):
                 break
     tokens = _without_loose_end(np.array(ids), len(prompt), vocab)
     return MusicItem(tokens, vocab=vocab, bpm=prompt.bpm, metre=prompt.metre)

@@ -6,7 +6,8 @@
 __all__ = ['TIME', 'STATUS', 'A', 'B', 'CHUNK', 'IS_DRUM', 'DURATION', 'TRACK', 'RELEASE', 'PRESS', 'CONTROL', 'PROGRAM', 'BEND',
            'SYSTEM', 'SYSEX', 'META', 'NAME', 'LYRIC', 'DEVICE', 'PORT', 'END', 'TEMPO', 'METRE', 'KEY', 'ORPHAN',
            'ALL_SOUND_OFF', 'ALL_NOTES_OFF', 'HIGH_BYTES', 'LONG_DELAYS', 'CUT_EVENTS', 'DAMAGED_CHUNK',
-           'DRUM_SWITCHES', 'NOTE_ENDERS', 'LAST_TIME', 'decode_events', 'pair_presses', 'deal_tracks', 'by_track']
+           'DRUM_SWITCHES', 'NOTE_ENDERS', 'LAST_TIME', 'SUSTAIN', 'decode_events', 'pair_presses', 'deal_tracks',
+           'by_track', 'pedal_presses']
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #e03e70e5
 from typing import Any
@@ -39,7 +40,7 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return 0, end + 1
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #2517f1d8
-@kernel
+@kernel(boundscheck=True)
 def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "From bytes `(size,)` and each chunk's start and end `(chunks, 2)`, the events `(n, 8)` and the facts `(7,)`."
     events = np.empty((len(data) // 2 + 1, 8), np.int32)
@@ -98,7 +99,7 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
     return events[:n], facts
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #673324b4
-@kernel
+@kernel(boundscheck=True)
 def pair_presses(events: np.ndarray) -> int:
     "Fill in the `DURATION` of each press in `events` `(n, 8)`. Returns how many have no release; they keep -1."
     link, first, last = np.empty(len(events), np.int32), np.empty(2048, np.int32), np.empty(2048, np.int32)
@@ -137,7 +138,7 @@ def _channel_time(port: Any, channel: Any, time: Any) -> Any:
     return (np.int64(port) << 4 | channel) << 32 | time
 
 
-@kernel
+@kernel(boundscheck=True)
 def _program_changes(events: np.ndarray, ports: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The rising `_channel_time` of each program change, and its row of `events`."
     keys, rows, n = np.empty(len(events), np.int64), np.empty(len(events), np.int64), 0
@@ -150,7 +151,7 @@ def _program_changes(events: np.ndarray, ports: np.ndarray) -> tuple[np.ndarray,
     return keys[order], rows[order]
 
 
-@kernel
+@kernel(boundscheck=True)
 def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
     "Fill in the `TRACK` of `events` `(n, 8)`. Returns the program, drum flag, chunk and channel of each track."
     tracks, n_tracks, start = np.empty((len(events), 4), np.int32), 0, 0
@@ -205,7 +206,7 @@ def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
     return tracks[:n_tracks]
 
 # %% ../../../../nbs/api/music/formats/01_events.ipynb #d27346a6
-@kernel
+@kernel(boundscheck=True)
 def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
     "The time, duration, `A`, `B` and track of the events of one `kind`, as int32 `(rows, 5)` grouped by track."
     places, found, n = np.zeros(n_tracks + 1, np.int64), np.empty(len(events), np.int32), 0
@@ -223,3 +224,22 @@ def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
         rows[at, 3], rows[at, 4] = events[i, B], track
         places[track] += 1
     return rows
+
+# %% ../../../../nbs/api/music/formats/01_events.ipynb #cf0bc838
+SUSTAIN = 64
+
+
+@kernel(boundscheck=True)
+def pedal_presses(controls: np.ndarray, order: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    "The time, duration and channel of each press. `order` sorts `controls` `(n, 4)` by time; `channels` is by track."
+    presses, n = np.empty((len(controls) // 2, 3), np.int32), 0
+    down_since = np.full(channels.max() + 1, -1)
+    for i in order:
+        time, channel = controls[i, 0], channels[controls[i, 3]]
+        if controls[i, 1] != SUSTAIN or (controls[i, 2] >= 64) == (down_since[channel] >= 0):
+            continue
+        if controls[i, 2] < 64:
+            presses[n, 0], presses[n, 1], presses[n, 2] = down_since[channel], time - down_since[channel], channel
+            n += 1
+        down_since[channel] = time if controls[i, 2] >= 64 else -1
+    return presses[:n]

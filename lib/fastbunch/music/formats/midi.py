@@ -38,6 +38,7 @@ from fastbunch.music.formats.events import (
     PORT,
     PRESS,
     STATUS,
+    SUSTAIN,
     SYSEX,
     TEMPO,
     TIME,
@@ -47,6 +48,7 @@ from fastbunch.music.formats.events import (
     deal_tracks,
     decode_events,
     pair_presses,
+    pedal_presses,
 )
 from .score import LAST_TICK, Score, as_table
 from ..notes import counted
@@ -245,25 +247,19 @@ def _with_orphans_adopted(events: np.ndarray, ports: np.ndarray, channels: np.nd
 
 def _pedals(score: Score, channels: np.ndarray) -> np.ndarray:
     "The presses of the pedal in `score`, whose tracks have these `channels`."
-    moves = score.controls[score.controls[:, 1] == 64]
-    if not len(moves):
-        return np.empty((0, 3), np.int32)
-    presses: dict[int, list[tuple[int, int]]] = {}
-    down_since: dict[int, int] = {}
-    for time, _, value, track in moves[moves[:, 0].argsort(kind="stable")].tolist():
-        channel = channels[track]
-        if value >= 64:
-            down_since.setdefault(channel, time)
-        elif channel in down_since:
-            presses.setdefault(channel, []).append((down_since.pop(channel), time))
-    rows = []
-    for track in np.flatnonzero(np.isin(channels, list(presses))):
-        first, last = 0, LAST_TICK
-        if np.count_nonzero(channels == channels[track]) > 1:  # Then it gets the presses from while it plays
+    rows = [np.empty((0, 3), np.int32)]
+    if not (score.controls[:, 1] == SUSTAIN).any():
+        return rows[0]
+    presses = pedal_presses(score.controls, score.controls[:, 0].argsort(kind="stable"), channels)
+    for track, channel in enumerate(channels.tolist()):
+        own = presses[presses[:, 2] == channel]
+        if len(own) and np.count_nonzero(channels == channel) > 1:  # Then it gets the presses from while it plays
             notes = score.notes[score.track == track]
             first, last = notes[:, 0].min(initial=LAST_TICK), (notes[:, 0] + notes[:, 1]).max(initial=0)
-        rows += [(down, up - down, track) for down, up in presses[channels[track]] if down <= last and up >= first]
-    return as_table(rows, 3)
+            own = own[(own[:, 0] <= last) & (own[:, 0] + own[:, 1] >= first)]
+        own[:, 2] = track
+        rows.append(own)
+    return np.concatenate(rows)
 
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #991f4ec4
 def parse_midi(data: bytes, *, details: bool = True, source: Source | None = None) -> Score:

@@ -8,6 +8,7 @@ __all__ = ['WIDTHS', 'TRACK_TABLES', 'LAST_TICK', 'DEFAULT_VELOCITY', 'DENOMINAT
            'timing_of', 'fill_upbeat']
 
 # %% ../../../../nbs/api/music/formats/00_score.ipynb #27c0f511
+import unicodedata
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -117,6 +118,11 @@ class Score:
 Tracks = int | str | Sequence[int | str]
 
 
+def _plain(name: str) -> str:
+    "Accents and spaces can be stored in several ways."
+    return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
 def as_choices(tracks: Tracks | None, option: str = "tracks") -> tuple[str, ...] | None:
     "Each choice in `tracks` as a string. Raises `ValueError` for one that could never choose a track."
     if tracks is None:
@@ -124,7 +130,7 @@ def as_choices(tracks: Tracks | None, option: str = "tracks") -> tuple[str, ...]
     given = list(tracks) if isinstance(tracks, Sequence) and not isinstance(tracks, str) else [tracks]
     if not given or not all(isinstance(each, int | np.integer | str) and not isinstance(each, bool) for each in given):
         raise ValueError(f'{option} must be indices, names, "program:N" or "drums", not {tracks!r}')
-    choices = tuple(str(each).strip().casefold() for each in given)
+    choices = tuple(_plain(str(each)) for each in given)
     for choice in choices:
         ends = choice.removeprefix("program:").split("-", 1)
         if choice.startswith("program:") and not all(end.strip().isdecimal() and int(end) < 128 for end in ends):
@@ -140,7 +146,7 @@ def _matches(score: Score, choice: str) -> np.ndarray:
     if choice.startswith("program:"):
         ends = [int(end) for end in choice.removeprefix("program:").split("-")]
         return (ends[0] <= program) & (program <= ends[-1]) & ~is_drum
-    names = [name.strip().casefold() for name in score.names]
+    names = [_plain(name) for name in score.names]
     named = np.array([name == choice or ("*" in choice and fnmatchcase(name, choice)) for name in names], bool)
     return named | (is_drum & (choice == "drums"))
 
@@ -221,12 +227,14 @@ def _upbeat(score: Score) -> int:
 
 def timing_of(score: Score) -> Timing:
     "The tempo and the metre with which `score` starts."
-    start = int(score.time.min()) if len(score.notes) else 0
-    downbeat = max(start, _upbeat(score))
-    tempos = [mark for time, mark in score.tempos.tolist() if time <= start and mark]
+    all_tempos, all_metres, start = score.tempos.tolist(), score.metres.tolist(), 0
+    if len(score.notes) and any(mark[0] for mark in all_tempos + all_metres):  # Most tunes have no later mark
+        start = int(score.time.min())
+    downbeat = max(start, _upbeat(score)) if all_metres and all_metres[-1][0] else start
+    tempos = [mark for time, mark in all_tempos if time <= start and mark]
     metres = [
         (beats, beat)
-        for time, beats, beat in score.metres.tolist()
+        for time, beats, beat in all_metres
         if time <= downbeat and 1 <= beats <= 255 and beat in DENOMINATORS
     ]
     return Timing(tempos[-1] if tempos else 500_000, *metres[-1] if metres else (4, 4))

@@ -16,6 +16,7 @@ from fastbunch.music.tokenizing.lexicon import (
     DRUM,
     DRUMS,
     DURATION,
+    HOLD,
     METRE,
     PITCH,
     TEMPO,
@@ -94,16 +95,19 @@ def _pedals(ids: np.ndarray, ticks: np.ndarray, lexicon: Lexicon, programs: list
         for at in np.flatnonzero((ids == press) | (ids == release)):
             if ids[at] == press:
                 held.append(ticks[at])
-            elif held and ticks[at] > held[0]:
+            elif held:
                 start = held.pop(0)
                 rows.append([start, ticks[at] - start, track])
     return np.array(rows, np.int32).reshape(-1, 3)
 
 
 def read_back(ids: np.ndarray, lexicon: Lexicon) -> ScoreItem:
-    "The score that `ids` of REMI or TSD spell."
+    "The score that `ids` of one of our own tokenizers spell."
+    is_hold = lexicon.kinds[ids] == HOLD
+    held = np.diff(np.cumsum(lexicon.values[ids] * is_hold)[~is_hold], prepend=0)  # Right before each other token
+    ids = ids[~is_hold]
     kinds, values, beats = lexicon.kinds[ids], lexicon.values[ids], lexicon.beats[ids]
-    ticks_per_quarter = round(lexicon.resolution / lexicon.beats[lexicon.kinds == METRE].min())
+    ticks_per_quarter = round(lexicon.resolution / lexicon.beats[lexicon.kinds == METRE].min(initial=1))
     ticks = np.rint(timing(ids, lexicon)[0] * ticks_per_quarter)
     at = np.flatnonzero(np.isin(kinds[:-2], (PITCH, DRUM)) & (kinds[1:-1] == VELOCITY) & (kinds[2:] == DURATION))
     marks, paces = np.flatnonzero(kinds == METRE), np.flatnonzero(kinds == TEMPO)
@@ -112,7 +116,7 @@ def read_back(ids: np.ndarray, lexicon: Lexicon) -> ScoreItem:
     programs = np.array(list(dict.fromkeys(played.tolist())), np.int32)
     track_of = np.zeros(129, np.int32)
     track_of[programs] = np.arange(len(programs))
-    lengths = values[at + 2] * np.r_[1, beats[marks]][marks.searchsorted(at)] * ticks_per_quarter
+    lengths = (values + held)[at + 2] * np.r_[1, beats[marks]][marks.searchsorted(at)] * ticks_per_quarter
     notes = np.column_stack([ticks[at], np.rint(lengths), values[at], values[at + 1], track_of[played]])
     return ScoreItem(
         notes[np.lexsort((notes[:, 0], notes[:, 4]))].astype(np.int32),
