@@ -5,8 +5,9 @@ import pytest
 import torch
 from fastai.data.core import Datasets
 from fastai.data.transforms import Normalize
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from detection.making import COLORS, painted, with_extras, write_coco, write_voc
 from fastbunch import DataError, DataWarning, mix
@@ -20,7 +21,7 @@ from fastbunch.detection import (
     read_detection,
 )
 from fastbunch.detection.augment.encoding import to_corners
-from fastbunch.detection.augment.pixels import paint
+from fastbunch.detection.augment.pixels import paint, sketch
 from fastbunch.detection.augment.pyramids import pyramid
 from fastbunch.detection.augment.recipe import Recipe, _iou_crop, draw_scene
 from fastbunch.detection.callbacks.batches import mix_batch, resize_batch
@@ -52,6 +53,15 @@ def scenes():
     seed=st.integers(0, 10_000),
     augment=st.sampled_from([True, "deim"]),
 )
+@example(  # A box of 8 pixels that is resampled three times
+    chances={"mosaic": 1, "zoom_out": 1, "crop": 0, "flip": 0},
+    fit="letterbox",
+    size=96,
+    shape=(128, 128),
+    ratio=0.45,
+    seed=4850,
+    augment="deim",
+)
 def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, shape, ratio, seed, augment):
     extras = {"masks": True, "keypoints": True, "areas": True}
     dls = bunch(scenes, size=size, fit=fit, color=0, seed=seed, augment=augment, **extras, **chances)
@@ -69,9 +79,14 @@ def test_painted_boxes_are_found_under_their_labels(scenes, chances, fit, size, 
         assert (
             np.abs([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1] - box).max() <= 0.15 * (box[2:] - box[:2]).max() + 3
         )
-        assert np.median(plane[mask]) > 0.9 * weight
+        # Resampling blurs an edge, but leaves it half bright where it was, and the inside as bright as before.
+        inside = ndimage.binary_erosion(mask)
+        assert np.mean(plane[mask] > 0.5 * weight) > 0.8 and np.median(plane[inside]) > 0.9 * weight
         x, y, is_seen = keypoints[row, column, 0].numpy() * [*size, 1]
-        assert not is_seen or plane[min(int(y), size[1] - 1), min(int(x), size[0] - 1)] > 0.8 * weight
+        at = min(int(y), size[1] - 1), min(int(x), size[0] - 1)
+        assert not is_seen or plane[at] > (0.8 if inside[at] else 0.5) * weight
+        if (box[2:] - box[:2]).min() >= 11:  # A smaller box had 8 pixels or fewer before resizing, and is mostly edge
+            assert np.median(plane[mask]) > 0.9 * weight and (not is_seen or plane[at] > 0.8 * weight)
         n_checked += 1
     assume(n_checked)  # Hypothesis draws again, and fails the test if it seldom finds a box that is large enough
 
@@ -225,12 +240,13 @@ def test_the_transforms_give_the_loaders_tensors_in_stock_datasets(scenes):
 
 def test_fastais_transforms_take_effect_or_are_refused(scenes):
     from fastai.vision.augment import Flip, Resize
-    from torchvision.transforms import v2
+    from torchvision.transforms import RandomVerticalFlip, v2
 
     plain, normal = bunch(scenes), bunch(scenes, batch_tfms=Normalize.from_stats([0.5] * 3, [0.25] * 3, cuda=False))
     assert same_batches([((plain.one_batch()[0] - 0.5) / 0.25, *plain.one_batch()[1:])], [normal.one_batch()])
     assert normal.decode_batch(normal.one_batch())[0][0] == plain.decode_batch(plain.one_batch())[0][0]
-    for options in ({"batch_tfms": Flip()}, {"item_tfms": Resize(32)}, {"item_tfms": [v2.RandomVerticalFlip(1)]}):
+    refused = {"batch_tfms": [Flip(), v2.RandomVerticalFlip(1)], "item_tfms": [Resize(32), RandomVerticalFlip(1)]}
+    for options in ({name: each} for name, transforms in refused.items() for each in transforms):
         with pytest.raises(TypeError, match="does not know these boxes"):
             bunch(scenes, **options).one_batch()
 
@@ -299,8 +315,8 @@ def test_upright_tiles_are_drawn_as_any_other_image_is():
         levels = pyramid(rng.integers(64, 192, (*size[::-1], 3), dtype=np.uint8), [size] * 3)
         scene = draw_scene([size], [np.empty((0, 4))], Recipe(0, 1, 1, 1, 0.5, True), (70, 50), "stretch", rng)
         ours, theirs = np.empty((2, 50, 70, 3), np.uint8)
-        paint(scene, [levels], [size], ours, (9, 9, 9))
-        paint(scene._replace(is_gentle=False), [levels], [size], theirs, (9, 9, 9))
+        paint(sketch(scene, [levels], [size], (9, 9, 9)), ours)
+        paint(sketch(scene._replace(is_gentle=False), [levels], [size], (9, 9, 9)), theirs)
         assert np.abs(ours.astype(int) - theirs).max() <= 3
 
 

@@ -53,7 +53,7 @@ def test_a_change_costs_only_its_own_images(tmp_path, monkeypatch, kind):
     for path in (path for path in other.rglob("*") if path.is_file()):
         if not (own := folder / path.relative_to(other)).exists() or own.read_bytes() != path.read_bytes():
             write(own, path.read_bytes())
-    checks, decodings = counted(monkeypatch, parsing, "_inspect"), counted(monkeypatch, pyramids, "load_pixels")
+    checks, decodings = counted(monkeypatch, parsing, "_inspect"), counted(monkeypatch, pyramids, "load_sizes")
     cached = levels(items := read(folder), 10**9)
     assert (len(checks), len(decodings), list(items[:20])) == (3, 2, changed)
     assert cached == levels(items, 0)
@@ -83,7 +83,7 @@ def test_preparing_divides_by_image_and_keeps_classes_pixels_and_splits(tmp_path
     with quietly():
         expected = read(write_coco(tmp_path / "data", given))
     wanted = [item.replace(image=item.image) for item in expected]
-    monkeypatch.setattr(preparing, "_SHARD_BYTES", 1)
+    monkeypatch.setattr(preparing, "divide", lambda found, *_: [[each] for each in found])
     monkeypatch.setattr("fastbunch.core.data.reading.default_workers", lambda: 0)
     checks = counted(monkeypatch, parsing, "_inspect")
     arguments = ["prepare", "detection", str(tmp_path / "data"), "--out", str(tmp_path / "set"), "--size", "48x32"]
@@ -91,7 +91,7 @@ def test_preparing_divides_by_image_and_keeps_classes_pixels_and_splits(tmp_path
     assert main(arguments) == 0 and len(checks) == 9
     shutil.rmtree(tmp_path / "data")
     shutil.rmtree(cache)
-    decodings = counted(monkeypatch, pyramids, "load_pixels")
+    decodings = counted(monkeypatch, pyramids, "load_sizes")
     with quietly():
         items = read(tmp_path / "set")
     assert (list(items), items.categories, items.mirror) == (wanted, IDS, [0, 2, 1])

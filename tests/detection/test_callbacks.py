@@ -28,6 +28,7 @@ from fastbunch.detection import (
 from fastbunch.detection.callbacks.batches import mix_batch, resize_batch, scale_list
 from fastbunch.detection.models.model import layout_for
 from helpers import same_batches
+from simdevice import StepWaits
 
 
 def bunch(**options):
@@ -196,16 +197,15 @@ def test_the_schedule_goes_through_its_stages():
 
 
 @pytest.mark.parametrize("parts", [{}, {"masks": True, "n_keypoints": 3}], ids=["boxes", "parts"])
-def test_a_step_needs_nothing_from_the_device(parts):
-    dls = bunch(device="meta", masks=True, keypoints=True, size=128)
-    learn = detection_learner(dls, CenterNet(3, width=4, **parts).to("meta"), metrics=[])
-    learn.remove_cb(Recorder)
-    with learn.no_bar():
-        learn.fit(1, cbs=[DetectionMixUp(1), MultiScale(base_size_repeat=0), WeightAverage()])
-    assert learn.train_iter == 2
+def test_a_step_needs_nothing_from_the_device(parts, sim):
+    dls = bunch(device=sim, masks=True, keypoints=True, size=128)
+    learn, steps = detection_learner(dls, CenterNet(3, width=4, **parts), metrics=[]), StepWaits()
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1, cbs=[DetectionMixUp(1), MultiScale(base_size_repeat=0), WeightAverage(), steps])
+    assert steps.n_steps == 1 and steps.found == []
 
 
-def test_a_resumed_restart_moves_the_optimisers_state_to_the_device():
+def test_a_resumed_restart_moves_the_optimisers_state_to_the_device(sim):
     model = CenterNet(3, width=4)
     moments = [
         {"grad_avg": weight.detach().clone(), "sqr_avg": weight.detach().clone(), "step": 1}
@@ -220,11 +220,10 @@ def test_a_resumed_restart_moves_the_optimisers_state_to_the_device():
             best = {"model": model.state_dict(), "average": average._start().state_dict(), "optimizer": moments}
             average.load_state_dict({"average": None, "best": best})
 
-    learn = detection_learner(bunch(device="meta"), model.to("meta"), metrics=[])
-    learn.remove_cb(Recorder)
-    with learn.no_bar():
+    learn = detection_learner(bunch(device=sim), model.to(sim), metrics=[])
+    with learn.no_bar(), learn.no_logging():
         learn.fit(1, cbs=[average, Resume()])
-    assert {(state["grad_avg"].device.type, state["step"]) for state in learn.opt.state.values()} == {("meta", 3)}
+    assert {(state["grad_avg"].device.type, state["step"]) for state in learn.opt.state.values()} == {("sim", 3)}
 
 
 def test_channels_are_last_except_on_apples_gpus(monkeypatch):

@@ -147,7 +147,7 @@ def test_the_size_follows_the_objects_and_small_ones_are_never_dropped():
     assert [bunch(each, cache_gb=0).encoder.size for each in (aerial, large)] == [(1280, 384), (640, 192)]
     for options in ({"augment": "flip"}, {"mosaic": 0, "crop": 0}):
         with pytest.warns(DataWarning, match=r"without `size=` it is \(384, 1280\)"):
-            assert (bunch(aerial, size=64, **options).one_batch()[2] >= 0).sum() == 20
+            assert (bunch(aerial, size=64, tile=False, **options).one_batch()[2] >= 0).sum() == 20
 
 
 def test_the_command_line_has_pythons_defaults():

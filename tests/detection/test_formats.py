@@ -111,6 +111,18 @@ def test_the_true_box_and_nothing_to_report(read, name):
     assert ([objects(item) for item in items], said(items)) == ([[("cat", BOX)]], "")
 
 
+@pytest.mark.parametrize("sides", ["1.020;6,5;1.032,25;30", "1,020;6.5;1,032.25;30", "1\xa0020;6,5;1 032,25;30"])
+def test_thousands_as_spreadsheets_write_them(read, sides):
+    items = read(
+        {"a.png": png(np.zeros((40, 1100), np.uint8)), "a.csv": f"{HEADER.replace(',', ';')}a.png;cat\0;{sides}"}
+    )
+    assert (objects(items[0]), said(items)) == ([("cat", [1020, 6.5, 1032.25, 30])], "")
+
+
+def test_an_empty_list_of_classes_is_reported(read):
+    assert "go by their numbers" in said(read({"a.png": None, "a.txt": LINE, "classes.txt": ""}))
+
+
 TURNED = {  # Each is 40 long and 8 thick, and stands upright in the middle of the photo
     "cvat.json": coco({"bbox": [12, 20, 40, 8], "attributes": {"rotation": 90}}),
     "five.json": coco({"bbox": [32, 24, 40, 8, -90]}),
@@ -131,9 +143,45 @@ TURNED = {  # Each is 40 long and 8 thick, and stands upright in the middle of t
 
 
 @pytest.mark.parametrize("name", TURNED)
-def test_a_rotated_box_becomes_its_upright_bounds(read, name):
+def test_a_rotated_box_has_corners_and_upright_bounds(read, name):
     items = read({"a.png": None, name: TURNED[name]})
-    assert objects(items[0]) == [("cat", [28, 4, 36, 44])] and "upright bounds" in said(items)
+    assert objects(items[0]) == [("cat", [28, 4, 36, 44])]
+    (corners,), is_rhombus = items[0].corners, name in ("corners.csv", "a.json")
+    sides = np.hypot(*(corners - np.roll(corners, 1, 0)).T)
+    assert corners.mean(0) == pytest.approx([32, 24], abs=0.01)
+    assert sorted(sides) == pytest.approx([7.84, 7.84, 39.22, 39.22] if is_rhombus else [8, 8, 40, 40], abs=0.02)
+
+
+SLANTED = [[20, 10], [36, 22], [30, 30], [14, 18]]  # 20 by 10, turned by the angle of a 3-4-5 triangle
+DEGREES, WORDS = math.degrees(math.atan2(3, 4)), " ".join(str(value) for point in SLANTED for value in point)
+SLANTS = {
+    "cvat.xml": cvat(f'<box label="cat" xtl="15" ytl="15" xbr="35" ybr="25" rotation="{DEGREES}"/>'),
+    "studio.json": [
+        studio(
+            {"x": 31.25, "y": 1000 / 48, "width": 31.25, "height": 1000 / 48, "rotation": DEGREES, "labels": ["cat"]}
+        )
+    ],
+    "labels/a.txt": f"0 {' '.join(map(str, np.divide(SLANTED, [64, 48]).ravel()))}",
+    "labelTxt/a.txt": f"imagesource:drawn\ngsd:0.5\n{WORDS} cat 0\n",
+    "annfiles/a.txt": f"{WORDS} cat",
+}
+
+
+@pytest.mark.parametrize("name", SLANTS)
+def test_the_true_corners_and_nothing_to_report(read, name):
+    items = read({"images/a.png": None, name: SLANTS[name]})
+    assert np.allclose(items[0].corners, [SLANTED], atol=0.011) and said(items) == ""
+    assert np.allclose(read_detection([items[0]])[0].corners, [SLANTED], atol=0.011)
+
+
+def test_dotas_splits_difficult_objects_and_bad_lines(read):
+    lines = f"{WORDS} small-vehicle 0\n{WORDS} ship 1\n1 2 3 ship 0\n5 5 9 9 9 9 5 5 ship 0\n-4 9 0 5 9 14 5 18 7 0"
+    files = {"train/images/a.png": None, "train/labelTxt/a.txt": lines, "val/images/b.png": None}
+    items = read(files | {"val/labelTxt/b.txt": "gsd:null\n"})
+    assert places(items) == {"train/images/a.png": "train", "val/images/b.png": "val"}
+    assert (items[0].names, items[0].crowd.tolist()) == (["small-vehicle", "ship", "7"], [False, True, False])
+    assert items[0].corners[2, 0].tolist() == [-4, 9] and items[0].boxes[2].tolist() == [0, 5, 9, 18]
+    assert "not a usable number" in said(items) and "dropped 1 of 4" in said(items)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +370,7 @@ def test_yolos_rotated_boxes(read):
     items = read(
         {"a.png": None, "a.txt": "0 0.5 0.25 0.75 0.5 0.5 0.75 0.25 0.5", "classes.txt": "cat"}, errors="raise"
     )
-    assert objects(items[0]) == [("cat", [16, 12, 48, 36])] and "upright bounds" in said(items)
+    assert objects(items[0]) == [("cat", [16, 12, 48, 36])] and items[0].corners.shape == (1, 4, 2)
 
 
 def test_labelme_shapes_groups_and_its_own_image(read):

@@ -17,7 +17,7 @@ from detection.test_caching import counted
 from detection.test_learner import ColorFinder, NoLoss, bunch
 from fastbunch import DataError, DataWarning, Limits
 from fastbunch.core.data.groups import similar_sets
-from fastbunch.detection import DetectionItem, detection_learner, lists, read_detection
+from fastbunch.detection import DetectionItem, EncodeDetection, detection_learner, lists, read_detection
 from fastbunch.detection.lists import pack_detection
 from fastbunch.detection.tracing import Untraceable, moved_back, traced
 
@@ -171,7 +171,7 @@ def test_masks_and_keypoints_are_moved_back_too():
         )
 
     photo = with_extras(SCENES[0])
-    seen, matrix = traced(photo, [Transform(mirrored), Transform(padded)], ["red"])
+    seen, matrix = traced(photo, [Transform(mirrored), Transform(padded)], EncodeDetection(vocab=["red"]))
     found = with_extras(padded(mirrored(SCENES[0]))).replace(scores=[1] * 4)
     back = moved_back(found, matrix, photo, photo.flip_idx)
     assert np.array_equal(seen.image, found.image) and np.array_equal(back.masks, photo.masks)

@@ -173,3 +173,27 @@ def test_the_whole_schedule_on_a_gpu(tmp_path, model, as_float):
     ).to_bf16()
     learn.fit(3)
     assert math.isfinite(learn.final_record[1]) and learn.detect(painted(0), threshold=0).names
+
+
+@pytest.mark.parametrize("family", ["rt_detr_v2", pytest.param("d_fine", marks=pytest.mark.whole)])
+def test_transformers_models_export_to_onnx(tmp_path, family):
+    import onnxruntime
+
+    config = small_config(family)
+    config.num_queries = 84  # Every cell, so that no tie decides which become queries
+    torch.manual_seed(0)
+    learn = detection_learner(bunch([painted(seed, n_boxes=4) for seed in range(12)], fit="letterbox"), config)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(2)
+    session = onnxruntime.InferenceSession(learn.export_onnx(tmp_path / "model.onnx"))
+    (found,) = session.run(None, {"images": learn.dls.valid.one_batch()[0].numpy()})
+    assert found.shape == (3, 100, 6) and np.allclose(
+        found[:, :3], learn.get_preds(with_decoded=True)[2][:, :3], atol=1e-3
+    )
+    noted = session.get_modelmeta().custom_metadata_map
+    assert [json.loads(noted[name]) for name in ("names", "size", "threshold")] == [
+        list(COLORS),
+        [64, 64],
+        learn.threshold,
+    ]
+    assert noted["fit"] == "letterbox"

@@ -22,7 +22,7 @@ from fastbunch.detection import (
     detection_learner,
     read_detection,
 )
-from fastbunch.detection.augment import pyramids, scenes
+from fastbunch.detection.augment import encoding, pyramids
 from helpers import same_batches
 
 ITEMS = [painted(seed, n_boxes=2 + seed % 3) for seed in range(12)]
@@ -44,14 +44,14 @@ def all_red(item):
 
 
 def test_an_image_is_painted_once(items, monkeypatch):
-    dls, paintings = loaders(items, item_tfms=all_red), counted(monkeypatch, scenes, "paint")
+    dls, paintings = loaders(items, item_tfms=all_red), counted(monkeypatch, encoding, "paint")
     assert sum(len(batch[0]) for batch in dls.train) == len(paintings) == 8
 
 
 @pytest.mark.parametrize("option", ["item_tfms", "get_x"])
 def test_a_transform_that_leaves_pixels_alone_decodes_nothing(items, monkeypatch, option):
     plain, changed = loaders(items), loaders(items, **{option: all_red})
-    expected, decodings = list(plain.valid), counted(monkeypatch, pyramids, "load_pixels")
+    expected, decodings = list(plain.valid), counted(monkeypatch, pyramids, "load_sizes")
     labels = torch.cat([batch[2].ravel() for batch in changed.train])
     assert set(labels.tolist()) == {changed.vocab.index("red"), -100}
     assert same_batches([batch[:2] for batch in changed.valid], [batch[:2] for batch in expected]) and not decodings
@@ -147,7 +147,7 @@ def test_get_y_supplies_boxes(items, monkeypatch, form):
     own = loaders(items)
     expected = list(own.train)
     with monkeypatch.context() as patched:
-        decodings = counted(patched, pyramids, "load_pixels")
+        decodings = counted(patched, pyramids, "load_sizes")
         assert same_batches(dls.train, expected) and not decodings
     figures = []
     for each in (dls, own):

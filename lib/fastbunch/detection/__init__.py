@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['AugmentDetection', 'AugmentationStages', 'CenterLoss', 'CenterNet', 'ContrastLoss', 'DetectionBlock',
            'DetectionDataBunch', 'DetectionItem', 'DetectionItemList', 'DetectionMixUp', 'EncodeDetection',
-           'FloatImages', 'MultiScale', 'SaveMixedBatches', 'ToDetectionItem', 'WeightAverage', 'coco_metrics',
-           'dataset_splitter', 'deim_schedule', 'demo_items', 'detection_learner', 'original_layout', 'read_detection']
+           'FloatImages', 'MultiScale', 'PaintImages', 'SaveMixedBatches', 'ToDetectionItem', 'WeightAverage',
+           'coco_metrics', 'dataset_splitter', 'deim_schedule', 'demo_items', 'detection_learner', 'original_layout',
+           'read_detection']
 
 # %% ../../../nbs/api/detection/00_package.ipynb #414c95f7
 from ..core.data.splits import dataset_splitter
@@ -24,7 +25,7 @@ from .models.losses import CenterLoss, ContrastLoss
 from .models.metrics import coco_metrics
 from .models.model import CenterNet
 from .readers import read_detection
-from .transforms import AugmentDetection, EncodeDetection, FloatImages, ToDetectionItem
+from .transforms import AugmentDetection, EncodeDetection, FloatImages, PaintImages, ToDetectionItem
 
 # %% ../../../nbs/api/detection/00_package.ipynb #e987307c
 _all_ = [
@@ -41,6 +42,7 @@ _all_ = [
     "EncodeDetection",
     "FloatImages",
     "MultiScale",
+    "PaintImages",
     "SaveMixedBatches",
     "ToDetectionItem",
     "WeightAverage",

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['IMAGE_SUFFIXES', 'Size', 'Content', 'Picture', 'PIXELS', 'ValueRange', 'check_pixels', 'content_of', 'open_image',
            'orientation_of', 'turned_size', 'turn_pixels', 'turn_points', 'deep_values', 'range_of', 'has_fourth_band',
-           'to_rgb', 'as_content', 'load_pixels']
+           'to_rgb', 'as_content', 'load_sizes', 'load_pixels']
 
 # %% ../../../nbs/api/detection/01_images.ipynb #605c4e62
 import io
 import os
 import threading
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import cv2
@@ -167,11 +168,12 @@ def as_content(image: Any) -> Content:
 
 # %% ../../../nbs/api/detection/01_images.ipynb #8d7023e5
 _REDUCED = {
-    1: cv2.IMREAD_COLOR,
-    2: cv2.IMREAD_REDUCED_COLOR_2,
-    4: cv2.IMREAD_REDUCED_COLOR_4,
-    8: cv2.IMREAD_REDUCED_COLOR_8,
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
 }
+_AS_STORED = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION  # With the first, those flags give colour
 
 
 def _plain_jpeg(data: bytes, image: Image.Image, size: Size) -> np.ndarray | None:
@@ -180,21 +182,32 @@ def _plain_jpeg(data: bytes, image: Image.Image, size: Size) -> np.ndarray | Non
     is_whole = image.format == "JPEG" and image.mode == "RGB" and data.endswith(b"\xff\xd9")  # OpenCV hides a cut
     if not is_whole or factor not in _REDUCED or image.size != (factor * size[0], factor * size[1]):
         return None
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), _REDUCED[factor] | cv2.IMREAD_IGNORE_ORIENTATION)
-    return None if pixels is None else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+    return cv2.imdecode(np.frombuffer(data, np.uint8), _REDUCED[factor] | _AS_STORED)
+
+
+def load_sizes(data: Content, sizes: Sequence[Size | None], value_range: ValueRange = None) -> Iterator[np.ndarray]:
+    "The upright RGB pixels in `data` at each of `sizes`, largest first. Those of one reduction share its decoding."
+    decoded: dict[Size, Image.Image] = {}
+    for size in sizes:
+        if isinstance(data, np.ndarray):
+            if size is None or size == data.shape[1::-1]:
+                yield data
+            else:
+                yield np.asarray(Image.fromarray(data).resize(size, Image.Resampling.BILINEAR))
+            continue
+        image = open_image(data)
+        orientation = orientation_of(image)
+        stored = turned_size(size, orientation) if size else image.size
+        if (pixels := _plain_jpeg(data, image, stored)) is None:
+            drafted = image.draft(None, stored)
+            if image.size not in decoded:
+                decoded[image.size] = to_rgb(image, data, value_range)
+            pixels = np.asarray(decoded[image.size].resize(stored, Image.Resampling.BILINEAR, drafted and drafted[1]))
+        elif len(sizes) > 1:
+            decoded[stored] = Image.fromarray(pixels)
+        yield turn_pixels(pixels, orientation)
 
 
 def load_pixels(data: Content, size: Size | None = None, value_range: ValueRange = None) -> np.ndarray:
     "The upright RGB pixels in `data`, resized to `size` if that is given. Any number of threads may call it."
-    if isinstance(data, np.ndarray):
-        if size is None or size == data.shape[1::-1]:
-            return data
-        return np.asarray(Image.fromarray(data).resize(size, Image.Resampling.BILINEAR))
-    image = open_image(data)
-    orientation = orientation_of(image)
-    stored = turned_size(size, orientation) if size else image.size
-    if (pixels := _plain_jpeg(data, image, stored)) is None:
-        drafted = image.draft(None, stored)
-        colors = to_rgb(image, data, value_range)
-        pixels = np.asarray(colors.resize(stored, Image.Resampling.BILINEAR, drafted[1] if drafted else None))
-    return turn_pixels(pixels, orientation)
+    return next(load_sizes(data, [size], value_range))

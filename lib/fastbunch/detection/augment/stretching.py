@@ -113,10 +113,12 @@ def stretch(
     out: np.ndarray,  # The same, and contiguous
     area: Sequence[int],  # The left, top, right and bottom of the part of `out` to draw; inside it, and not empty
     starts: tuple[float, float],  # The x and y in `source` of that part's first pixel
-    steps: tuple[float, float],  # How far those move for each pixel; a negative step across mirrors the image
+    steps: tuple[float, float],  # How far those move for each pixel; a negative step mirrors the image
     color: np.ndarray | None = None,  # (3, 4): factors between -2 and 2 for red, green and blue, and a constant
 ) -> None:
     "Draw `source` by bilinear interpolation. Beyond its edges, the last pixels repeat."
+    if steps[1] < 0:
+        source, starts, steps = source[::-1], (starts[0], len(source) - 1 - starts[1]), (steps[0], -steps[1])
     rows = np.ascontiguousarray(source).reshape(len(source), -1)
     rows.flags.writeable = False  # As mapped pixels are, so that one compiled version serves all
     _stretch(rows, out.reshape(len(out), -1), tuple(area), starts, steps, _UNCHANGED if color is None else color)

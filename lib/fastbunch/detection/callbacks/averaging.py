@@ -53,15 +53,9 @@ class WeightAverage(Callback):
 
     def _start(self) -> AveragedModel:
         if self.average is None:
-            self.average = AveragedModel(self.model, multi_avg_fn=self._blend, use_buffers=True).requires_grad_(False)
+            self.average = AveragedModel(self.model, use_buffers=True).requires_grad_(False)
             self.average.n_averaged = torch.tensor(0)  # On the host, where reading it costs nothing
         return self.average
-
-    def _blend(self, averages: Any, currents: Any, _: Any) -> None:
-        updates = int(self._start().n_averaged) + 1
-        decay = self.decay * (1 - math.exp(-updates / self.warmup) if self.warmup else 1)
-        for average, current in zip(averages, currents, strict=True):
-            average.lerp_(current, 1 - decay) if average.is_floating_point() else average.copy_(current)
 
     def _swap(self, wanted: bool) -> None:
         if self.average is None or self.is_swapped == wanted:
@@ -97,8 +91,17 @@ class WeightAverage(Callback):
         self._swap(not self.training)  # A callback may have validated in the middle of an epoch
 
     def after_step(self) -> None:
-        if self.average is not None:
-            self.average.update_parameters(self.model)
+        if self.average is None:
+            return
+        self.average.n_averaged += 1  # `update_parameters` would upload this count, and so wait for the device
+        updates = int(self.average.n_averaged)
+        decay = self.decay * (1 - math.exp(-updates / self.warmup) if self.warmup else 1)
+        pair = ([*each.parameters(), *each.buffers()] for each in (self.average.module, self.model))
+        for average, current in zip(*pair, strict=True):
+            if updates > 1 and average.is_floating_point():
+                average.lerp_(current.detach(), 1 - decay)
+            else:
+                average.copy_(current.detach())
 
     def _score(self) -> float | None:
         "The monitored figure of the epoch, with higher as better."

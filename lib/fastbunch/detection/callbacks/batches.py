@@ -15,6 +15,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
+from fasttransform import retain_type
 from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -25,10 +26,11 @@ from ...core.io.files import FilePath, atomic_write
 from ...core.io.options import check_choice, check_count
 from ...core.train.commands import unused_path
 from ...core.train.orders import Order
-from ..augment.encoding import to_corners
+from ..augment.encoding import turned_corners
 from ..augment.recipe import check_probability
 from .moments import Moment, Window, check_moments, is_within
-from ..layout import PER_IMAGE, named
+from ..geometry import box_corners
+from ..layout import PER_IMAGE, named, plain
 from ..transforms import to_bytes
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #d53df972
@@ -39,29 +41,41 @@ def _step_rng(learn: Learner, salt: int) -> np.random.Generator:
     return np.random.default_rng([torch.initial_seed(), learn.epoch, learn.iter, salt])
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #9ae685ad
+def _is_fastais(boxes: object) -> bool:
+    return type(boxes).__name__ == "TensorBBox"  # Importing `fastai.vision` would patch fastai and Pillow
+
+
+def _is_padding(boxes: Tensor, labels: Tensor) -> Tensor:
+    "fastai's `BBoxBlock` pads with the label 0, which may be a class, and with two corners that enclose nothing."
+    if _is_fastais(boxes):
+        return (plain(boxes)[..., 2:] <= plain(boxes)[..., :2]).any(-1)
+    return labels < 0
+
+
 def mix_batch(batch: Batch, ratio: float, max_boxes: int | None = None) -> Batch:
     "`batch` with each image blended with the one before it."
-    tensors = named(batch)
-    images, labels = tensors["images"], tensors["labels"]
-    plain = images.as_subclass(Tensor)
-    floats = plain if plain.is_floating_point() else plain.float()
+    tensors = named([plain(part) for part in batch])
+    images, is_padding = tensors["images"], _is_padding(batch[1], tensors["labels"])
+    floats = images if images.is_floating_point() else images.float()
     mixed = torch.empty_like(floats)
     torch.lerp(floats[:-1], floats[1:], ratio, out=mixed[1:])
     torch.lerp(floats[-1], floats[0], ratio, out=mixed[0])
-    mixed = mixed if plain.is_floating_point() else mixed.round_().to(plain.dtype)
-    order = (torch.cat([labels, labels.roll(1, 0)], 1) < 0).byte().argsort(dim=1, stable=True)[:, :max_boxes]
-    is_partner, rows = order >= labels.shape[1], torch.arange(len(labels), device=labels.device)[:, None]
-    chosen = (rows - is_partner.long()) % len(labels), order % labels.shape[1]
+    order = torch.cat([is_padding, is_padding.roll(1, 0)], 1).byte().argsort(dim=1, stable=True)[:, :max_boxes]
+    (bs, n), rows = is_padding.shape, torch.arange(len(images), device=order.device)[:, None]
+    is_partner = order >= n
+    chosen = (rows - is_partner.long()) % bs, order - n * is_partner
     tensors |= {name: part[chosen] for name, part in tensors.items() if name not in PER_IMAGE}
-    tensors["weights"] = tensors["weights"] * torch.where(is_partner, 1 - ratio, ratio)
-    tensors["images"] = mixed.as_subclass(type(images))
-    return tuple(tensors.values())
+    if "weights" in tensors:
+        tensors["weights"] = tensors["weights"] * torch.where(is_partner, 1 - ratio, ratio)
+    tensors["images"] = mixed if images.is_floating_point() else mixed.round_().to(images.dtype)
+    return tuple(map(retain_type, tensors.values(), batch))
 
 
 class DetectionMixUp(Callback):
     "Blends each image of some training batches with its neighbour, and merges their boxes."
 
     order, run_valid = Order.MIX_BATCH, False
+    has_mixed = False  # The current batch
 
     def __init__(
         self,
@@ -81,6 +95,7 @@ class DetectionMixUp(Callback):
         self.mixup_prob, self.mixup_epochs, self.ratio, self.max_boxes = mixup_prob, mixup_epochs, ratio, max_boxes
 
     def before_batch(self) -> None:
+        self.has_mixed = False
         if self.max_boxes is not None:  # Padding comes last
             _, *targets = named((self.xb[0], *self.yb)).items()
             self.learn.yb = tuple(part if name in PER_IMAGE else part[:, : self.max_boxes] for name, part in targets)
@@ -89,7 +104,7 @@ class DetectionMixUp(Callback):
         rng = _step_rng(self.learn, 1)
         if rng.random() < self.mixup_prob:
             images, *targets = mix_batch((self.xb[0], *self.yb), round(rng.uniform(*self.ratio), 6), self.max_boxes)
-            self.learn.xb, self.learn.yb = (images, *self.xb[1:]), tuple(targets)
+            self.learn.xb, self.learn.yb, self.has_mixed = (images, *self.xb[1:]), tuple(targets), True
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #8f883412
 def scale_list(
@@ -120,6 +135,8 @@ def resize_batch(batch: Batch, shape: tuple[int, int], mode: Mode = "bilinear") 
     tensors = named(batch) | {"images": resized.as_subclass(type(batch[0]))}
     if "masks" in tensors:
         tensors["masks"] = tensors["masks"].index_select(2, ys).index_select(3, xs)
+    if _is_fastais(tensors.get("boxes")):  # It decodes itself by the size that it remembers
+        tensors["boxes"] = type(batch[1])(plain(batch[1]).clone(), img_size=shape[::-1])
     return tuple(tensors.values())
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #d29773b0
@@ -177,6 +194,16 @@ class MultiScale(Callback):
             self.learn.xb, self.learn.yb = (images, *self.xb[1:]), tuple(targets)
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #97038c28
+def _corners(tensors: dict[str, Tensor], row: int, size: tuple[int, int]) -> np.ndarray:
+    "Those of one image's boxes, in pixels."
+    is_real = ~_is_padding(tensors["boxes"], tensors["labels"])[row].cpu().numpy()
+    boxes = tensors["boxes"][row].cpu().numpy()[is_real]
+    if _is_fastais(tensors["boxes"]):
+        return box_corners((boxes + 1) / 2 * [*size, *size])
+    angles = tensors["angles"][row].cpu().numpy()[is_real] if "angles" in tensors else np.zeros(len(boxes))
+    return turned_corners(boxes, angles, size)
+
+
 class SaveMixedBatches(Callback):
     "Saves the images of the first mixed batches as JPEGs, with yellow boxes. No file is overwritten."
 
@@ -195,15 +222,18 @@ class SaveMixedBatches(Callback):
         self.n_saved = 0
 
     def before_batch(self) -> None:
-        boxes, labels, weights = self.yb[:3]
-        if self.n_saved >= self.max_batches or rank_distrib() or not ((labels >= 0) & (weights != 1)).any():
+        has_mixed = any(isinstance(each, DetectionMixUp) and each.has_mixed for each in self.learn.cbs)
+        if self.n_saved >= self.max_batches or rank_distrib() or not has_mixed:
             return
         self.n_saved += 1
-        images = self.dl.decode((*self.xb, *self.yb))[0] if isinstance(self.dl, PlannedDL) else self.xb[0]
-        for row, pixels in enumerate(to_bytes(images).permute(0, 2, 3, 1).cpu().numpy()):
+        batch = (*self.xb, *self.yb)
+        images = self.dl.decode(batch)[0] if hasattr(self.dl, "decode") else self.xb[0]
+        for row, pixels in enumerate(to_bytes(images).byte().permute(0, 2, 3, 1).cpu().numpy()):
             image, jpeg = Image.fromarray(pixels), io.BytesIO()
-            for box in to_corners(boxes[row][labels[row] >= 0].cpu().numpy(), image.size):
-                ImageDraw.Draw(image).rectangle(box.tolist(), outline="yellow", width=max(image.width // 320, 1))
+            for corners in _corners(named(batch), row, image.size):
+                ImageDraw.Draw(image).polygon(
+                    corners.ravel().tolist(), outline="yellow", width=max(image.width // 320, 1)
+                )
             image.save(jpeg, "JPEG", quality=90, subsampling=0)
             with atomic_write(unused_path(self.folder, f"epoch{self.epoch}-batch{self.iter}-{row}", ".jpg")) as file:
                 file.write(jpeg.getvalue())

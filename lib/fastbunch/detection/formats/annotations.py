@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LIKE_A_CLASS', 'Label', 'Entry', 'skipping', 'number', 'class_name', 'flag', 'claimed', 'note_unread', 'corners',
-           'centred', 'bounds', 'about_centre', 'rotated', 'polygon_label', 'ellipse_points', 'grouped', 'mirror_of',
-           'settle_units']
+           'centred', 'bounds', 'about_centre', 'rotated', 'quad_label', 'polygon_label', 'ellipse_points', 'grouped',
+           'mirror_of', 'settle_units']
 
 # %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #8849615a
 import math
@@ -31,6 +31,7 @@ class Label(NamedTuple):
     mask: Any = None
     keypoints: list[float] | None = None  # x, y and visibility, again and again
     turn: list[float] | None = None  # Of a rotated box: degrees clockwise that are still to turn, about an x and a y
+    quad: list[float] | None = None  # Or its four corners, as x, y, x, y and so on
 
 
 @dataclass
@@ -48,7 +49,9 @@ class Entry:
     is_sidecar: bool = False  # The file is about this image alone, so its name says nothing of a split
     picture: Any = None  # The image itself, if the file holds it
     meta: dict[str, Any] = field(default_factory=dict)  # What else a table says of the image
-    about: dict[str, Any] = field(default_factory=dict)  # `categories` and `mirror`, on a file's first entry
+    about: dict[str, Any] = field(
+        default_factory=dict
+    )  # `categories`, `mirror` and `skeleton`, on a file's first entry
 
 # %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #01606cb1
 @contextmanager
@@ -75,9 +78,10 @@ def number(value: object) -> float:
 
 def class_name(value: object) -> str:
     "`value` as the name of a class: composed, and without stray spaces."
-    if not isinstance(value, str | int | float | np.integer) or value != value or not str(value).strip():
+    words = str(value).replace("\0", "").split()
+    if not isinstance(value, str | int | float | np.integer) or value != value or not words:
         raise DataError("a class has no name")
-    return unicodedata.normalize("NFC", " ".join(str(value).split()))
+    return unicodedata.normalize("NFC", " ".join(words))
 
 
 def flag(value: object) -> bool:
@@ -130,6 +134,13 @@ def rotated(points: np.ndarray, degrees: float) -> np.ndarray:
     "`(n, 2)` points, turned clockwise on the screen about the origin."
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return points @ [[cos, sin], [-sin, cos]]
+
+
+def quad_label(name: str, values: Sequence[float]) -> Label:
+    "The rotated box with these four corners."
+    if len(values) != 8:
+        raise DataError("a rotated box needs four corners")
+    return Label(name, bounds(values), quad=list(values))
 
 
 def polygon_label(name: str, points: Iterable[Iterable[object]]) -> Label:

@@ -10,14 +10,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from ...core.io.limits import Limit, Limits
 from ...core.io.report import DataError, Report
 from .annotations import Entry, Label, rotated
+from ..geometry import box_corners
 from ..images import Picture, Size, check_pixels, turn_pixels, turn_points, turned_size
-from ..item import DetectionItem, Truth, clip_boxes
+from ..item import DetectionItem, Truth, clip_boxes, hulls_of
 from ..masks import Outline, as_outline, draw_outline
+from ..overlap import areas_of
 
 # %% ../../../../nbs/api/detection/formats/11_audit.ipynb #faaba9a4
 BOXES = Limit("max_boxes", 10_000, "boxes in an image")
@@ -36,11 +39,12 @@ class _Frame(NamedTuple):
         return turn_points(points * self.scale, self.orientation, self.size).round(self.decimals)
 
     def corners(self, label: Label) -> np.ndarray:
-        "Two opposite corners, still in the file's coordinates, of the upright box around a rotated one."
-        (left, top, right, bottom), (degrees, *pivot) = label.box, label.turn or (0, 0, 0)
-        points = (np.array([[left, top], [right, top], [right, bottom], [left, bottom]]) - pivot) * self.scale
-        points = rotated(points, degrees) / self.scale + pivot
-        return np.array([points.min(0), points.max(0)])
+        "The four corners of a box, in the upright picture. A turn is in pixels, even where the box is in fractions."
+        if label.quad:
+            return self.move(np.reshape(label.quad, (4, 2)))
+        degrees, *pivot = label.turn or (0, 0, 0)
+        points = (box_corners(np.array([label.box]))[0] - pivot) * self.scale
+        return self.move(rotated(points, degrees) / self.scale + pivot)
 
     def suiting(self, values: Any) -> "_Frame":
         "The frame of polygons or keypoints. Beside boxes in fractions, these may still be in pixels."
@@ -73,6 +77,14 @@ def _frame(entry: Entry, size: Size, orientation: int, note: Callable[[str], Non
     return _Frame(size)
 
 # %% ../../../../nbs/api/detection/formats/11_audit.ipynb #1378af84
+def _rectangle(quad: np.ndarray) -> np.ndarray:
+    "`quad` itself if its diagonals are equal and halve each other, and otherwise the smallest rectangle around it."
+    lengths, gap = np.hypot(*(quad[2:] - quad[:2]).T), quad[::2].mean(0) - quad[1::2].mean(0)
+    if max(np.ptp(lengths), *np.abs(gap)) < 0.05:
+        return quad
+    return cv2.boxPoints(cv2.minAreaRect(quad.astype(np.float32)))
+
+
 def _outlines(labels: list[Label], frame: _Frame, note: Callable[[str], None], limits: Limits) -> list[Outline] | None:
     outlines: list[Outline] = [None] * len(labels)
     for i, label in enumerate(labels):
@@ -117,10 +129,12 @@ def audit(
     limits.check(BOXES, len(labels), "the image has {} boxes")
     corners = np.array([label.box for label in labels], float).reshape(-1, 2, 2)
     is_ordered = (corners[:, 1] >= corners[:, 0]).all(1)
-    if turned := [i for i, label in enumerate(labels) if label.turn]:
-        corners[turned] = [frame.corners(labels[i]) for i in turned]
-        note(f"{len(turned)} of {len(labels)} boxes are rotated, and became their upright bounds")
-    written = np.sort(frame.move(corners), axis=1).reshape(-1, 4)
+    written, rectangles = np.sort(frame.move(corners), axis=1).reshape(-1, 4), None
+    if any(label.turn or label.quad for label in labels):
+        quads, is_turned = np.array([frame.corners(label) for label in labels]), [bool(each.turn) for each in labels]
+        written[is_turned] = hulls_of(quads[is_turned])
+        rectangles = np.array([_rectangle(quad) for quad in quads])
+        is_ordered &= areas_of(rectangles) > 0
     boxes, is_kept = clip_boxes(written, size)
     is_kept &= is_ordered
     if (labels or entry.n_refused) and not is_kept.any():
@@ -142,6 +156,7 @@ def audit(
         ],
         masks=_outlines(labels, frame, note, limits),
         keypoints=_keypoints(labels, frame, limits),
+        corners=rectangles,
         image_id=entry.image_id,
         split=entry.split,
         size=size,

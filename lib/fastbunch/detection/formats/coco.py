@@ -26,6 +26,7 @@ from fastbunch.detection.formats.annotations import (
     mirror_of,
     note_unread,
     number,
+    quad_label,
     settle_units,
     skipping,
 )
@@ -62,7 +63,10 @@ def _label(annotation: dict[str, Any], name: str, limits: Limits) -> Label:
     else:
         box = sides if annotation.get("bbox_mode") in (0, 2) else corners(*sides)
     area = None if area in (None, "") else number(area)
-    return Label(name, box, flag(annotation.get("iscrowd")), area, mask, points, about_centre(box, degrees))
+    quad = (
+        quad_label(name, [number(value) for value in annotation["corners"]]).quad if "corners" in annotation else None
+    )
+    return Label(name, box, flag(annotation.get("iscrowd")), area, mask, points, about_centre(box, degrees), quad)
 
 # %% ../../../../nbs/api/detection/formats/02_coco.ipynb #fe57c7dd
 def _key(value: object) -> str:
@@ -73,7 +77,7 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
     "The name of each id, and what the file declares."
     names: dict[str, str] = {}
     ids: dict[str, Any] = {}
-    mirrors = []
+    mirrors, skeleton = [], dict[str, Any]()
     parents = set()
     for place, category in enumerate(listed):
         with skipping(f"{source}#category-{place}", report):
@@ -85,7 +89,10 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
             elif key in used and key != _key(ids[name]):
                 report.repair(source, f"the categories {ids[name]} and {key} are both {name!r}, and are merged")
             if category.get("keypoints"):
-                mirrors.append(mirror_of(category["keypoints"]))
+                pairing = category.get("flip_idx") or ()
+                is_sound = sorted(pairing) == list(range(len(category["keypoints"])))
+                mirrors.append(list(map(int, pairing)) if is_sound else mirror_of(category["keypoints"]))
+                skeleton = skeleton or {field: category.get(field, []) for field in ("keypoints", "skeleton")}
             parents |= {str(category.get("supercategory"))} - {name}
     own = {
         str(each.get("name"))
@@ -93,7 +100,7 @@ def _categories(source: str, listed: list[Any], used: set[str], report: Report) 
         if isinstance(each, dict) and each.get("name") == each.get("supercategory")
     }
     ids = {name: value for name, value in ids.items() if name not in parents - own or _key(value) in used}
-    return names, {"categories": ids, "mirror": agreed_mirror(mirrors)}
+    return names, {"categories": ids, "mirror": agreed_mirror(mirrors), "skeleton": skeleton}
 
 # %% ../../../../nbs/api/detection/formats/02_coco.ipynb #36dfe835
 def _file_name(image: dict[str, Any]) -> str:

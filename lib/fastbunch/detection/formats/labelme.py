@@ -29,6 +29,7 @@ from fastbunch.detection.formats.annotations import (
     grouped,
     number,
     polygon_label,
+    quad_label,
     skipping,
 )
 from .locating import beside, stem_of
@@ -41,7 +42,7 @@ def _label(shape: dict[str, Any], kind: str, size: list[float] | None, limits: L
     if kind == "rectangle":
         return Label(name, bounds(values))
     if kind in ("rotation", "oriented_rectangle"):
-        return Label(name, bounds(values), turn=[0, 0, 0])
+        return quad_label(name, values)
     if kind == "polygon":
         return polygon_label(name, [values])
     if kind == "circle":
@@ -65,7 +66,12 @@ def parse_labelme(source: str, data: dict[str, Any], report: Report, context: Re
     entry, labels, unread = Entry(source, wanted, size=size, is_sidecar=True), [], Counter[str]()
     for place, shape in enumerate(data["shapes"]):
         with skipping(f"{source}#shape-{place}", report, entry):
-            if (kind := shape.get("shape_type") or "polygon") in ("point", "points", "line", "linestrip"):
+            if (kind := (shape.get("shape_type") or "polygon").strip().lower()) in (
+                "point",
+                "points",
+                "line",
+                "linestrip",
+            ):
                 unread[kind] += 1
                 continue
             is_crowd = flag(shape.get("difficult")) or flag((shape.get("flags") or {}).get("iscrowd"))

@@ -126,8 +126,9 @@ class Task(bytes):
 def _entry_of(name: str, item: DetectionItem, context: ReadContext) -> Entry:
     nothing = [None] * len(item.names)
     points = nothing if item.keypoints is None else [each.ravel().tolist() for each in item.keypoints]
+    quads = nothing if item.corners is None else item.corners.reshape(-1, 8).tolist()
     parts = item.names, item.boxes.tolist(), item.crowd.tolist(), item.areas.tolist(), item.outlines or nothing, points
-    entry = Entry(name, [], list(map(Label, *parts)), list(item.size), split=item.split)
+    entry = Entry(name, [], list(map(Label, *parts, nothing, quads)), list(item.size), split=item.split)
     entry.image_id = None if item.image_id == "" else item.image_id
     entry.meta = dict(item.meta)
     if item.flip_idx:

@@ -191,9 +191,20 @@ def guess_format(source: str, boxes: Sequence[Sequence[float]], report: Report) 
     return "xywh"
 
 # %% ../../../../nbs/api/detection/formats/04_tables.ipynb #10d1d668
-def _cell_number(has_decimal_commas: bool, cell: object) -> float:
-    if isinstance(cell, str) and not has_decimal_commas and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+def _thousands_mark(cells: Sequence[str]) -> str | None:
+    "The one of point and comma that `cells` do not use for decimals; empty if they use both, and None if neither."
+    decimal = r"-?(0{0}\d+|[\d.,\s]*\d{0}(\d\d?|\d{{4,}}))"
+    has = {mark: any(re.fullmatch(decimal.format(re.escape(mark)), cell) for cell in cells) for mark in ".,"}
+    return "".join(mark for mark in has if not has[mark]) if any(has.values()) else None
+
+
+def _cell_number(thousands_mark: str | None, cell: object) -> float:
+    if not isinstance(cell, str):
+        return number(cell)
+    if thousands_mark is None and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise DataError(f"the comma in {cell!r} may mark thousands or decimals; write it without, or with a point")
+    if grouping := re.match(r"-?[1-9]\d{0,2}(\D)\d{3}(?!\d)", cell):
+        cell = cell.replace(grouping[1], "") if grouping[1] == thousands_mark or grouping[1].isspace() else cell
     return number(cell)
 
 
@@ -224,7 +235,7 @@ def _labels(source: str, drafts: list[tuple[Entry, Label, float]], kind: str, re
         box = bounds(label.box) if kind == "corners" else BOXES[kind](*label.box)
         turn = about_centre(box, math.degrees(angle) if in_radians else angle)
         is_slanted = kind == "corners" and len(set(label.box[::2])) > 2
-        entry.labels.append(label._replace(box=box, turn=[0, 0, 0] if is_slanted else turn))
+        entry.labels.append(label._replace(box=box, turn=turn, quad=label.box if is_slanted else None))
 
 # %% ../../../../nbs/api/detection/formats/04_tables.ipynb #934f90f2
 def parse_table(
@@ -237,8 +248,8 @@ def parse_table(
     ]
     rows[0] = rows[0][0], {name: None for _, row in rows[:1000] for name in row} | dict(rows[0][1])
     columns, sides, kind = _header(source, [row for _, row in rows], report)
-    cells = (cell for _, row in rows for side in sides if isinstance(cell := row.get(side), str) and "," in cell)
-    to_number = partial(_cell_number, any(re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", cell) for cell in cells))
+    cells = [cell for _, row in rows for side in sides if isinstance(cell := row.get(side), str) and not cell.isdigit()]
+    to_number = partial(_cell_number, _thousands_mark(cells))
     entries: dict[object, Entry] = {}
     drafts, used = [], {*columns.values(), *sides}
     spare = [{name: cell for name, cell in row.items() if name not in used} for _, row in rows[:1000]]

@@ -15,7 +15,6 @@ from fastbunch.detection.formats.annotations import (
     Entry,
     Label,
     about_centre,
-    bounds,
     centred,
     claimed,
     class_name,
@@ -23,6 +22,7 @@ from fastbunch.detection.formats.annotations import (
     note_unread,
     number,
     polygon_label,
+    quad_label,
     settle_units,
     skipping,
 )
@@ -55,7 +55,9 @@ def _label(element: Element) -> Label:
         values = [each.text for each in polygon.iter() if each.tag.rstrip("0123456789") in ("x", "y")]
         return polygon_label(name, [values])
     if box.find("xmin") is None and box.find("x3") is not None:
-        return Label(name, bounds([number(each.text) for each in box if each.tag[:1] in "xy"]), turn=[0, 0, 0])
+        return quad_label(
+            name, [number(each.text) for each in sorted(box, key=lambda each: each.tag[::-1]) if each.tag[:1] in "xy"]
+        )
     attributes = {each.findtext("name"): each.findtext("value") for each in element.iterfind("attributes/attribute")}
     degrees = attributes.get("rotation") or element.findtext("rotation") or box.findtext("rotation") or ""
     sides = _with_single_pixels(_numbers(box, "xmin", "ymin", "xmax", "ymax"))

@@ -16,7 +16,16 @@ from ...core.data.naming import split_name
 from ...core.io.context import ReadContext
 from ...core.io.files import digest
 from ...core.io.report import DataError, Report
-from .annotations import Entry, Label, bounds, centred, number, skipping
+from fastbunch.detection.formats.annotations import (
+    Entry,
+    Label,
+    bounds,
+    centred,
+    class_name,
+    number,
+    quad_label,
+    skipping,
+)
 from .locating import Folders, stem_of
 from .yolo_sets import YoloSet, yolo_set
 from ..images import IMAGE_SUFFIXES
@@ -72,17 +81,36 @@ def _keypoint_shape(file: str, lines: list[list[float]], report: Report) -> list
         report.repair(file, f"the labels look like keypoints, and are read so; add `kpt_shape: {shape}` to confirm it")
     elif not is_shape and len(values) > 3:
         report.repair(file, "the labels are read as polygons; if they are keypoints, add `kpt_shape`", advisory=True)
-    elif is_shape and n == 4:
-        slanted = (np.diff(points, axis=1) != 0).all(2).any(1).sum()
-        if slanted:
-            report.repair(file, f"{slanted} rotated boxes became their upright bounds, and masks", advisory=True)
     return shape
 
-# %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #f54fc573
+
+def _are_rotated(lines: list[list[float]]) -> bool:
+    "Whether the `lines` that are longer than a box are convex shapes of four corners, and not all upright."
+    if {len(line) for line in lines} != {9}:
+        return False
+    points = np.array(lines)[:, 1:].reshape(-1, 4, 2)
+    return bool(_is_convex(points).mean() > 0.5 and (np.diff(points, axis=1) != 0).all(2).any())
+
+# %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #d423961f
+def _is_dota(file: str, words: Sequence[str]) -> bool:
+    "Whether a line of `words` is DOTA's. A name that is a number looks like YOLO's, so then the folder decides."
+    is_named = len(words) > 8 and any(map(str.isalpha, words[8].replace("e-", ""))) and words[8].lower() != "nan"
+    return is_named or ("labeltxt" in os.path.basename(os.path.dirname(file)).lower() and len(words) > 8)
+
+
+def _dota_label(words: Sequence[str]) -> Label:
+    has_flag = len(words) > 9 and words[-1].isdigit()
+    name = class_name(" ".join(words[8 : len(words) - has_flag]))
+    return quad_label(name, [number(word) for word in words[:8]])._replace(crowd=has_flag and int(words[-1]) > 0)
+
+# %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #0463b00f
+_LABELS = "annfiles", "labelTxt-v1.0", "labelTxt-v1.5", "labelTxt-v2.0", "labelTxt", "Labels", "labels"  # The last wins
+
+
 def _label_files(folder: str, folders: Folders) -> dict[str, str]:
     "The text files that may go with the images in `folder`, by stem."
     found = re.fullmatch(r"(.*(?<!:/)[/\\])(?:jpeg)?images([/\\].*)?", folder, re.IGNORECASE)
-    places = [folder, *(f"{found[1]}{name}{found[2] or ''}" for name in ("Labels", "labels") if found)]
+    places = [folder, *(f"{found[1]}{name}{found[2] or ''}" for name in _LABELS if found)]
     return {stem_of(path): path for each in places for path in folders.files(each, (".txt",), recurse=False)}
 
 
@@ -121,7 +149,7 @@ def yolo_stamp(file: str, context: ReadContext) -> str:
         state = [vars(dataset), [labels and folders.status(labels) for *_, labels in _labelled(dataset, folders)]]
     return digest([state, report.to_dict()])
 
-# %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #9cfd01c4
+# %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #4c17c9e3
 def parse_yolo(file: str, report: Report, context: ReadContext) -> list[Entry]:
     "The images of the data set that a `data.yaml`, a list of classes or a bare folder describes."
     folders, entries, lines = Folders(context, report), [], []
@@ -130,22 +158,36 @@ def parse_yolo(file: str, report: Report, context: ReadContext) -> list[Entry]:
         entry = Entry(labels or path, [path], fractions=True, split=split, is_sidecar=True)
         with skipping(entry.source, report):
             for place, line in enumerate(folders.lines(labels) if labels else (), 1):
-                if line and not line.startswith("#"):
-                    with skipping(f"{labels}#{place}", report, entry):
-                        lines.append((entry, place, [number(word) for word in line.split()]))
+                if not line or line.lower().startswith(("#", "imagesource", "gsd")):
+                    continue
+                with skipping(f"{labels}#{place}", report, entry):
+                    if _is_dota(labels, words := line.split()):
+                        entry.labels.append(_dota_label(words))
+                        entry.fractions = False
+                    else:
+                        lines.append((entry, place, [number(word) for word in words]))
             entries.append(entry)
     distinct = {(id(entry), *values): (entry, place, values) for entry, place, values in reversed(lines)}
     if n_repeated := len(lines) - len(distinct):
         report.repair(file, f"{n_repeated} lines repeat another of their file, and are read once", advisory=True)
         lines = [line for line in lines if distinct[id(line[0]), *line[2]][1] == line[1]]
-    if not dataset.keypoint_shape:
-        dataset.keypoint_shape = _keypoint_shape(file, [line for *_, line in lines if len(line) > 6], report)
+    longer = [line for *_, line in lines if len(line) > 6]
+    are_rotated = dataset.task == "obb"
+    if not dataset.keypoint_shape and dataset.task not in ("segment", "obb"):
+        dataset.keypoint_shape = _keypoint_shape(file, longer, report)
+        are_rotated = _are_rotated(longer)
     for entry, place, values in lines:
         with skipping(f"{entry.source}#{place}", report, entry):
-            entry.labels.append(_label(values, dataset))
+            if not entry.fractions:
+                raise DataError("the line is not DOTA's, as others in its file are")
+            label = _label(values, dataset)
+            entry.labels.append(
+                label._replace(quad=label.mask[0]) if are_rotated and label.mask and len(values) == 9 else label
+            )
     if n_longer := sum(len(line) == 6 for *_, line in lines):
         report.repair(file, f"{n_longer} boxes have a fifth number, such as a score, which is not read", advisory=True)
-    names = dataset.names or {i: str(i) for i in sorted({int(label.name) for each in entries for label in each.labels})}
+    numbered = (label.name for each in entries if each.fractions for label in each.labels)
+    names = dataset.names or {i: str(i) for i in sorted(set(map(int, numbered)))}
     for first in entries[:1]:
         first.about = {"categories": {name: i for i, name in names.items()}, "mirror": dataset.mirror}
     return entries

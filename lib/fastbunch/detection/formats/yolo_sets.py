@@ -34,6 +34,7 @@ class YoloSet:
     images: list[tuple[str, str]] = field(default_factory=list)  # Paths and their splits
     keypoint_shape: list[int] = field(default_factory=list)
     mirror: list[int] = field(default_factory=list)
+    task: str = ""  # "segment" or "obb", if the file says what its long lines are
 
 # %% ../../../../nbs/api/detection/formats/09_yolo_sets.ipynb #8224e7d7
 def _fence(file: str) -> str:
@@ -157,7 +158,7 @@ def _from_yaml(file: str, folders: Folders) -> YoloSet:
         mirror = []
     pairs = names.items() if isinstance(names, dict) else enumerate(names)
     classes = {int(number(i)): class_name(name) for i, name in pairs}
-    return YoloSet(classes, _split_images(file, root, splits, folders), shape, mirror)
+    return YoloSet(classes, _split_images(file, root, splits, folders), shape, mirror, str(settings.get("task", "")))
 
 # %% ../../../../nbs/api/detection/formats/09_yolo_sets.ipynb #69b252d9
 def _darknet_splits(folder: str, folders: Folders) -> dict[str, str]:
@@ -183,6 +184,8 @@ def yolo_set(file: str, folders: Folders) -> YoloSet:
         return _from_yaml(file, folders)
     has_names = file.lower().endswith(YOLO_NAMES)
     names = {i: class_name(line) for i, line in enumerate(folders.lines(file) if has_names else ()) if line}
+    if has_names and not names:
+        folders.report.repair(file, "the file is empty, so the classes go by their numbers")
     folder = os.path.dirname(file) if has_names else file
     splits, paths = _darknet_splits(folder, folders), folders.files(folders.root_of(folder), IMAGE_SUFFIXES)
     return YoloSet(names, [(path, splits.get(path, "")) for path in dict.fromkeys([*paths, *splits])])

@@ -14,7 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...layers.hub import load_pretrained, loading
+from ...core.io.hub import loading
+from ...layers.hub import load_pretrained
 
 # %% ../../../../nbs/api/detection/models/00_backbones.ipynb #bfd58bbd
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
