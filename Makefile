@@ -10,13 +10,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 # Only the modules that are used get compiled, on their first import. That must be kept, or every process pays again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-source test-running test-all test-gpu test-oldest export docs bench pins
+.PHONY: demo test test-source test-running test-all test-oldest gpu-check wheels export docs bench pins
 
 # Train on the built-in chorales and write a composition to runs/music.
 demo: $(VENV)/.installed
 	$(BIN)/fastbunch train music
 
-test test-all test-gpu test-oldest: export FASTBUNCH_CACHE := $(CURDIR)/.cache
+test test-all test-oldest gpu-check: export FASTBUNCH_CACHE := $(CURDIR)/.cache
 test: export PYTHONPATH := $(CURDIR)/tests/startup
 test: $(VENV)/.installed-dev
 	@$(MAKE) --no-print-directory --jobs 2 test-running test-source
@@ -36,16 +36,42 @@ test-running:
 test-all: test
 	$(PYTEST) -m whole
 
-test-gpu: $(VENV)/.installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
-	$(BIN)/pytest -m cuda
-
 # The tests with the oldest version of each dependency that settings.ini allows. Unless told, uv takes a newer torch.
 test-oldest: $(VENV)/.installed-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
 	$(BIN)/uv pip install --python build/oldest --resolution lowest-direct --editable ".[dev]" \
 		torch==$$(sed -n 's/^ *torch>=//p' settings.ini)
 	OMP_NUM_THREADS=1 build/oldest/bin/pytest --numprocesses logical --maxprocesses 4 -m "not whole"
+
+# The tests that need a GPU, then a short training of each pipeline. It downloads nothing: without the environment of
+# `make test`, it runs on this machine's own Python and torch, and installs what `make wheels` gathered into build/.
+DEVICE ?= cuda
+WHEELS := build/wheels
+HAS_VENV := $(wildcard $(VENV)/.installed-dev)
+CHECK := HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/lib$(if $(HAS_VENV), $(BIN)/python,:$(CURDIR)/build/site $(PYTHON))
+# Other files import what a compute node lacks.
+CUDA_TESTS = $(shell grep -rl --include 'test_*.py' 'mark\.cuda' tests)
+
+gpu-check: $(if $(HAS_VENV),,build/site)
+	@env $(CHECK) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	OMP_NUM_THREADS=1 timeout 270 env $(CHECK) -m pytest -q -m cuda --continue-on-collection-errors \
+		--numprocesses $(if $(filter cpu,$(DEVICE)),0,4) $(CUDA_TESTS); \
+		tests=$$?; timeout 180 env $(CHECK) -m benchmarks.gpu --device $(DEVICE) && exit $$tests
+
+build/site: $(wildcard $(WHEELS)/*.whl)
+	@test -n "$^" || { echo "Run 'make wheels' where there is a network, and bring $(WHEELS) here" >&2; exit 1; }
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --target $@ $(WHEELS)/*.whl
+
+# For an x86-64 Linux machine with this version of Python.
+NODE_PYTHON ?= 3.12
+wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) --python-version $(NODE_PYTHON) \
+		$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_x86_64) \
+		--constraint constraints.txt --requirement wheels.txt
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) .
+	@du -sh $(WHEELS)
 
 # Format and clean the notebooks, then write lib/ from them.
 export: $(VENV)/.installed-dev

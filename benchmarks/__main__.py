@@ -10,7 +10,7 @@ from pathlib import Path
 from fastbunch import DataWarning
 from fastbunch.cli import PIPELINES
 
-NAMES = (*PIPELINES, "photos", "classifiers", "large", "corpus", "ranks")
+NAMES = (*PIPELINES, "tasks", "photos", "detectors", "classifiers", "large", "corpus", "streaming", "ranks")
 
 
 def main() -> int:

@@ -26,21 +26,25 @@ from fastbunch.text import MaskedTextDataBunch, TextItem, read_text
 TOKENIZER = "FacebookAI/roberta-base"
 
 
-def _documents(words: np.ndarray, seed: int, count: int, mean_words: int) -> list[str]:
+def documents(words: np.ndarray, seed: int, count: int, mean_words: int) -> list[str]:
     """Synthetic: runs of 12 words from random places in real books."""
     rng = np.random.default_rng(seed)
     starts = (rng.integers(len(words) - 12, size=n) for n in rng.integers(mean_words // 24, mean_words // 8, count) + 1)
     return [" ".join(words[(each[:, None] + np.arange(12)).ravel()]) for each in starts]
 
 
-def prepare(data: Path, scratch: Path) -> tuple[Path, np.ndarray]:
+def book_words(data: Path) -> np.ndarray:
     books = [(data / "text" / name).read_text("latin1") for name in ("alice29.txt", "lcet10.txt", "plrabn12.txt")]
-    words = np.array(" ".join(books).replace("\x1a", "").split(), object)
+    return np.array(" ".join(books).replace("\x1a", "").split(), object)
+
+
+def prepare(data: Path, scratch: Path) -> tuple[Path, np.ndarray]:
+    words = book_words(data)
     for name in ("large", "small"):
         (scratch / name).mkdir()
     for number in range(40):  # About 13 MB of text each
         path = scratch / "large" / f"part-{number:02}.parquet"
-        pq.write_table(pa.table({"text": _documents(words, number, 5500, 400)}), path, row_group_size=1000)
+        pq.write_table(pa.table({"text": documents(words, number, 5500, 400)}), path, row_group_size=1000)
         if number < 4:
             shutil.copy(path, scratch / "small")
     return scratch, words
@@ -138,11 +142,11 @@ def _settle(core: int) -> None:
 def after_a_change(scratch: Path, words: np.ndarray) -> list[bool]:
     folder, tokenizer = scratch / "files", load_tokenizer(TOKENIZER)
     folder.mkdir()
-    for number, text in enumerate(_documents(words, 100, 10_000, 400)):
+    for number, text in enumerate(documents(words, 100, 10_000, 400)):
         (folder / f"{number}.txt").write_text(text)
     _ours(scratch / "small" / "part-00.parquet", tokenizer)  # Compiles the kernels
     cold = _seconds(partial(_ours, folder, tokenizer))
-    for number, text in enumerate(_documents(words, 101, 100, 400)):
+    for number, text in enumerate(documents(words, 101, 100, 400)):
         (folder / f"{100 * number}.txt").write_text(text)
     again = _seconds(partial(_ours, folder, tokenizer))
     is_met = again <= 0.15 * cold
@@ -168,7 +172,7 @@ def mixing(scratch: Path, words: np.ndarray, rounds: int) -> list[bool]:
     contenders = {"a mixture": lambda: count_elements(mixed), "one list": lambda: count_elements(plain)}
     met = compare("Batches of a mixture", "tokens", contenders, {"one list": 0.8}, rounds)
     for count in (10_000, 100_000):
-        paragraphs = pack_text(map(TextItem, _documents(words, count, count, 80)))
+        paragraphs = pack_text(map(TextItem, documents(words, count, count, 80)))
         seconds = _seconds(paragraphs.similar_pairs)
         print(f"Near-duplicates among {count:,} paragraphs: {seconds:.1f} s")
     return [*met, seconds < 60]

@@ -3,9 +3,12 @@
 import json
 import os
 import random
+import shutil
 import tarfile
 import time
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -14,6 +17,7 @@ import cv2
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelFitException, CancelValidException
+from matplotlib.font_manager import findfont
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -23,6 +27,7 @@ from benchmarks.harness import compare, one_core, verdict
 from fastbunch.core.data.loading.runtime import send
 from fastbunch.detection import (
     DetectionDataBunch,
+    DetectionItem,
     DetectionItemList,
     deim_schedule,
     detection_learner,
@@ -88,31 +93,46 @@ def _torchvision(items: DetectionItemList, vocab: list[str]) -> Iterable[Any]:
     return DataLoader(TorchvisionRecipe(items, vocab), BS, shuffle=True, drop_last=True, collate_fn=collate)
 
 
-def _ultralytics(items: DetectionItemList, vocab: list[str], scratch: Path) -> Iterable[Any]:
-    """Its own mosaic, scaling, colour and flip, at this recipe's rates, from its RAM cache. Neither turns an image."""
-    # Offline, with its reporting off and its settings in the scratch folder.
-    for folder in ("images", "labels", "config/Ultralytics"):
-        (scratch / folder).mkdir(parents=True)
+def offline_ultralytics(scratch: Path) -> None:
+    """Imports it offline, with its reporting off and its settings in the scratch folder."""
+    (config := scratch / "config/Ultralytics").mkdir(parents=True)
     os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
-    os.environ["YOLO_CONFIG_DIR"] = str(scratch / "config")
-    (scratch / "config/Ultralytics/settings.json").write_text(json.dumps({"sync": False}))
+    os.environ["YOLO_CONFIG_DIR"] = str(config.parent)
+    (config / "settings.json").write_text(json.dumps({"sync": False}))
+    for font in ("Arial.ttf", "Arial.Unicode.ttf"):  # Or it would download them
+        shutil.copy(findfont("DejaVu Sans"), config / font)
     unpatched = Image.open, torch.save
     from ultralytics import settings
-    from ultralytics.cfg import get_cfg
-    from ultralytics.data import build_yolo_dataset
 
     settings.update({"sync": False})
     Image.open, torch.save = unpatched
-    for item in items:
-        path = Path(item.source)
-        (scratch / "images" / path.name).write_bytes(path.read_bytes())
-        boxes = np.c_[(item.boxes[:, :2] + item.boxes[:, 2:]) / 2, item.boxes[:, 2:] - item.boxes[:, :2]]
-        rows = np.c_[[vocab.index(name) for name in item.names], boxes / [*item.size, *item.size]]
-        np.savetxt(scratch / "labels" / f"{path.stem}.txt", rows, "%g")
-    config = get_cfg(overrides={"imgsz": SIZE, "cache": "ram", "mosaic": 0.5})
-    data = {"names": dict(enumerate(vocab)), "nc": len(vocab), "channels": 3}
-    dataset = build_yolo_dataset(config, str(scratch / "images"), BS, data)
-    return DataLoader(dataset, BS, shuffle=True, drop_last=True, collate_fn=dataset.collate_fn)
+
+
+def _repeated(items: DetectionItemList) -> DetectionItemList:
+    """Each photo four times. Even without its cache ultralytics keeps the latest 128, which is nothing on COCO."""
+    return items[np.tile(np.arange(len(items)), 4)]
+
+
+def _ultralytics(items: DetectionItemList, vocab: list[str], scratch: Path) -> list[Iterable[Any]]:
+    """Its own mosaic, scaling, colour and flip, at this recipe's rates, from its RAM cache and without one."""
+    offline_ultralytics(scratch)
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+
+    data, loaders = {"names": dict(enumerate(vocab)), "nc": len(vocab), "channels": 3}, []
+    for cache, some in (("ram", items), (False, _repeated(items))):
+        some.export(folder := scratch / f"yolo-{cache}", "yolo")
+        config = get_cfg(overrides={"imgsz": SIZE, "cache": cache, "mosaic": 0.5})
+        dataset = build_yolo_dataset(config, str(folder / "images"), BS, data)
+        loaders.append(DataLoader(dataset, BS, shuffle=True, drop_last=True, collate_fn=dataset.collate_fn))
+    return loaders
+
+
+def _hosts_share(loader: Any, device: str) -> int:
+    """Builds an epoch's batches as for `device`, and sends none. Counts the images."""
+    planned = loader.batcher.plan(replace(loader._next_pass(), device=device))
+    epochs = loader.batcher.prepare(planned)
+    return sum(len(loader.batcher.batch(planned, epochs, step)[0]) for step in range(len(planned.plan)))
 
 
 def _count(batches: Iterable[Any], device: torch.device, as_float: bool = False) -> int:
@@ -144,7 +164,9 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
             {"item_tfms": lambda item: item},
         )
     )
-    pillow, yolo = _torchvision(dls.train.items, dls.vocab), _ultralytics(dls.train.items, dls.vocab, scratch)
+    uncached.train = uncached.train.new(_repeated(dls.train.items))
+    pillow = _torchvision(dls.train.items, dls.vocab)
+    yolo, uncached_yolo = _ultralytics(dls.train.items, dls.vocab, scratch)
     images = dls.one_batch()[0]
     copy, title, peer = torch.empty_like(images), f"BCCD, batches of {BS} at {SIZE}×{SIZE}", "ultralytics, RAM cache"
 
@@ -154,7 +176,12 @@ def speed(data: Data, device: str, rounds: int) -> list[bool]:
         return compare(f"{title}, {what}", "images", contenders | more, {name: least} if least else {}, rounds)
 
     met = beside("the default recipe, to uint8", dls, peer, yolo, 7, copying=lambda: len(copy.copy_(images)))
-    met += beside("the same without the image cache", uncached, peer, yolo, 1.5)
+    met += beside("the same without the image cache", uncached, "ultralytics, no cache", uncached_yolo, 2.5)
+    shares = {
+        "fastbunch": partial(_hosts_share, dls.train, "cuda"),
+        "on the host": partial(_hosts_share, dls.train, "cpu"),
+    }
+    met += compare(f"{title}, the host's work when a device paints", "images", shares, {"on the host": 2}, rounds)
     met += beside("the default recipe, to float32", floats, peer, yolo, None)
     met += beside("DEIM's recipe, to uint8", deim, "Pillow and torchvision v2", pillow, 12)
     met += beside("with an item transform that does nothing", untouched, "without it", dls.train, 1 / 1.3)
@@ -232,6 +259,29 @@ def three_seeds(title: str, targets: dict[str, float], *arguments: Any, **option
     return mean(run["AP"] for run in runs), met
 
 
+def joined(items: DetectionItemList, side: int = 6) -> list[DetectionItem]:
+    """Photos of one size as large ones of `side` by `side`. Any that are left over are left out."""
+    (width, height), large = items[0].size, []
+    for start in range(0, len(items) - side**2 + 1, side**2):
+        pixels, boxes, names = np.zeros((side * height, side * width, 3), np.uint8), [], []
+        for number, item in enumerate(items[start : start + side**2]):
+            left, top = number % side * width, number // side * height
+            pixels[top : top + height, left : left + width] = item.image
+            boxes, names = [*boxes, *item.boxes + [left, top, left, top]], [*names, *item.names]
+        large.append(DetectionItem(pixels, boxes, names, split=items[0].split))
+    return large
+
+
+def tiles(items: DetectionItemList, device: str, seconds: float = 30) -> bool:
+    """The same photos one by one and joined, at the same scale and for the same time."""
+    large = read_detection([*joined(items.split("train", "val")), *joined(items.split("test"))])
+    options = {"seconds": seconds, "size": SMALL, "bs": 8, "device": device}
+    single, _ = three_seeds(f"BCCD's test, from scratch for {seconds} s", {}, items, "test", **options)
+    tiled, _ = three_seeds("The same joined 6×6, in tiles", {}, large, "test", tile=640, **options)
+    print(f"Tiled AP within 0.05 of the single photos': {verdict(tiled >= single - 0.05)}")
+    return tiled >= single - 0.05
+
+
 def small_d_fine(items: DetectionItemList, device: str) -> bool:
     torch.manual_seed(0)
     dls = DetectionDataBunch.from_source(items, bs=4, size=(128, 160), device=device)
@@ -287,4 +337,4 @@ def learning(data: Data, device: str) -> list[bool]:
         ("Keypoints of a mouse, from scratch", {"keypoint_AP50": 0.7}, sets["mouse"], "val", KEYPOINTS),
     ]:
         met += three_seeds(f"{title}: {options}", targets, source, split, device=device, **options)[1]
-    return [*met, small_d_fine(items, device), *pretrained_detector(items, device, scratch)]
+    return [*met, tiles(items, device), small_d_fine(items, device), *pretrained_detector(items, device, scratch)]

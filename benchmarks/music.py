@@ -1,23 +1,27 @@
-"""Music: Nottingham's tunes and the chorales for the 312 ids, and Freedoom's pieces for REMI."""
+"""Music: Nottingham's tunes and the chorales for the 312 ids, Freedoom's pieces for REMI, and MAESTRO's playing."""
 
 import math
 import shutil
 import tarfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import symusic
 import torch
 from fastai.data.core import TfmdDL
 from fastai.text.data import LMDataLoader
-from miditok import REMI, TSD, TokenizerConfig
+from miditok import REMI, TSD, MIDILike, TokenizerConfig
 
+from benchmarks import music_tasks
 from benchmarks.harness import compare, count_elements, fit_for, one_core, verdict
 from fastbunch.core.io.files import cache_folder
 from fastbunch.music import MusicDataBunch, TokenizeScore, demo_items, music_learner, read_music, read_scores
+from fastbunch.music.composing.band import band_piece
 from fastbunch.music.tokenizing.streams import tokens_of
 
 BS, BPTT = 64, 512
@@ -28,12 +32,39 @@ def prepare(data: Path, scratch: Path) -> Path:
     for name in ("nottingham", "freedoom"):
         with tarfile.open(data / "music" / f"{name}.tar.xz") as archive:
             archive.extractall(scratch, filter="data")
+    shutil.copytree(data / "music" / "maestro", scratch / "maestro", copy_function=shutil.copyfile)
+    (scratch / "maestro").chmod(0o700)
+    _write_small_corpora(scratch)
     return scratch
+
+
+def _with_controls(score: Any, number: int, per_note: float) -> Any:
+    """`score` with a controller that sweeps up and down on each track, `per_note` times as often as there are notes."""
+    end, rows = score.time.max(), []
+    for track, n_notes in enumerate(np.bincount(score.track)):
+        steps = np.arange(int(per_note * n_notes))
+        values = 63.5 + 63.5 * np.sin(steps / 6)
+        rows.append(np.column_stack([steps * end / len(steps), 0 * steps + number, values, 0 * steps + track]))
+    return replace(score, controls=np.concatenate(rows).astype(np.int32))
+
+
+def _write_small_corpora(scratch: Path) -> None:
+    bands = read_scores(scratch / "freedoom")
+    for number, index in enumerate(np.abs(bands.lengths - 2600).argsort()[:31]):
+        (scratch / "small").mkdir(exist_ok=True)
+        shutil.copy(bands[index].source, scratch / "small")
+        _with_controls(band_piece(number, n_bars=140), 11, 1).to_midi(scratch / "swelling" / f"{number}.mid")
+    for number, score in enumerate(read_scores(scratch / "maestro")):
+        for part in range(4):
+            notes = score.notes[500 * part : 500 * (part + 1)]
+            excerpt = replace(score, notes=notes - np.int32([notes[0, 0], 0, 0, 0, 0]))
+            _with_controls(excerpt, 64, 6).to_midi(scratch / "pedalling" / f"{number}-{part}.mid")
 
 
 def speed(folder: Path, device: str, rounds: int) -> list[bool]:
     tunes, band = folder / "nottingham", folder / "freedoom"
-    met = _reading(tunes, rounds) + _tokenising(band, rounds) + _batches(tunes, band, device, rounds)
+    met = _reading(tunes, rounds) + _tokenising(folder, rounds) + _performances(folder / "maestro", rounds)
+    met += _batches(tunes, band, device, rounds) + _tasks(tunes, band, device, rounds)
     met += _users_transform(tunes, band, device, rounds)
     return met + _same_ids(band) + _same_ids(tunes) + _round_trip(band)
 
@@ -57,20 +88,74 @@ def _reading(folder: Path, rounds: int) -> list[bool]:
     return compare("Nottingham's MIDI files to the 312 ids", "files", contenders, {peer: 20}, rounds)
 
 
-def _tokenising(folder: Path, rounds: int) -> list[bool]:
-    files, ours, theirs = sorted(folder.glob("*.mid")), TokenizeScore("remi").vocab, REMI(TokenizerConfig(**FULL))
+def _cold_ids(title: str, folder: Path, name: str, theirs: Any, target: float | None, rounds: int) -> list[bool]:
+    files, ours = sorted(folder.glob("*.mid")), TokenizeScore(name).vocab
 
     def cold() -> int:
         shutil.rmtree(cache_folder(), ignore_errors=True)
-        return len(tokens_of(read_scores(folder, n_workers=1), ours))
+        return len(tokens_of(read_scores(folder), ours))
 
-    peer = "MidiTok, the same ids, nothing written"
+    peer = f"MidiTok's {type(theirs).__name__}, nothing written"
     contenders = {
-        "read_scores and REMI, into a cold cache": cold,
+        f"read_scores and {name}, into a cold cache": cold,
         peer: lambda: sum(bool(theirs.encode(path)) for path in files),
         "limit: symusic parsing the files": lambda: sum(symusic.Score(path).tpq > 0 for path in files),
     }
-    return compare("Freedoom's MIDI files to REMI's ids", "files", contenders, {peer: 30}, rounds)
+    return compare(title, "files", contenders, {peer: target} if target else {}, rounds)
+
+
+CORPORA = {
+    "freedoom": ("Freedoom", 30),
+    "small": ("The 31 files of Freedoom that are nearest to 2,600 notes", 25),
+    "swelling": ("31 synthetic pieces of 2,600 notes, with a controller event for each", 25),
+    "maestro": ("Ten performances of MAESTRO", None),
+    "pedalling": ("40 excerpts of 500 of their notes, with six synthetic pedal events for each", 10),
+    "nottingham": ("Nottingham", None),
+}
+
+
+def _tokenising(folder: Path, rounds: int) -> list[bool]:
+    met, theirs = [], REMI(TokenizerConfig(**FULL))
+    for name, (title, target) in CORPORA.items():
+        met += _cold_ids(f"{title}, to REMI's ids", folder / name, "remi", theirs, target, rounds)
+    return met
+
+
+def _in_seconds(path: Path) -> list[np.ndarray]:
+    """The pitch, velocity, start and end of each note, and the start and end of each press of the pedal."""
+    score = symusic.Score(path)
+    ((tempo,), (track,)) = score.tempos or [symusic.Tempo(0, 120)], score.tracks
+    tick = tempo.mspq / score.tpq / 1e6
+    notes = sorted((note.pitch, note.start * tick, note.end * tick, note.velocity) for note in track.notes)
+    return [np.array(notes), np.array([(pedal.start * tick, pedal.end * tick) for pedal in track.pedals])]
+
+
+def _performances(folder: Path, rounds: int) -> list[bool]:
+    theirs = MIDILike(TokenizerConfig(use_sustain_pedals=True, beat_res={(0, 2): 48}, num_velocities=127))
+    met = _cold_ids("MAESTRO, to a performance's ids", folder, "performance", theirs, 10, rounds)
+    ours, worst, counts = TokenizeScore("performance"), 0.0, np.zeros(2, int)
+    for path in sorted(folder.glob("*.mid")):
+        back = ours.decode(ours(path)).to_midi(folder.parent / "back.mid")
+        for kind, (before, after) in enumerate(zip(_in_seconds(path), _in_seconds(back), strict=True)):
+            worst = max(worst, np.abs(before - after).max() if before.shape == after.shape else np.inf)
+            counts[kind] += len(before)
+    met.append(worst <= 0.005 + 1e-9)
+    print(f"{counts[0]:,} notes and {counts[1]:,} pedals come back within {1000 * worst:.2f} ms: {verdict(met[-1])}")
+    return met
+
+
+def _tasks(tunes: Path, band: Path, device: str, rounds: int) -> list[bool]:
+    met = []
+    for items, condition in (
+        (read_music(tunes, metadata=music_tasks.families(tunes)), "family"),
+        (read_scores(band), "instruments"),
+    ):
+        loaders = partial(MusicDataBunch.from_source, items, bs=BS, bptt=BPTT, valid_pct=0, device=device)
+        for options in ({"condition": condition}, {"infill": 0.5}, {"condition": condition, "infill": 0.5}):
+            contenders = {"ours": loaders(**options).train, "the plain stream": loaders().train}
+            work = {name: partial(count_elements, loader) for name, loader in contenders.items()}
+            met += compare(f"Batches with {options}", "tokens", work, {"the plain stream": 0.5}, rounds)
+    return met
 
 
 def _batches(tunes: Path, band: Path, device: str, rounds: int) -> list[bool]:
@@ -223,4 +308,7 @@ def learning(folder: Path, device: str) -> list[bool]:
                 f"{name}, seed {seed}: {loss:.3f} after {epochs:.1f} epochs; trigram {trigram:.3f}: {verdict(met[-1])}",
                 flush=True,
             )
+    tunes = folder / "nottingham"
+    met += music_tasks.conditioning(tunes, device) + music_tasks.infilling(device)
+    met += music_tasks.accompaniment(tunes, device)
     return met + _band(folder / "freedoom", device) + _pretrained(folder, device)

@@ -33,8 +33,6 @@ from fastbunch.strokes import (
     stroke_learner,
 )
 from fastbunch.strokes.commands import train
-from fastbunch.strokes.ink import to_offsets
-from fastbunch.strokes.model.window import plain_window
 from fastbunch.strokes.readers.cursive import cursive
 
 BS, N_CHARS = 32, 77
@@ -142,7 +140,6 @@ def _training_step(dls: StrokeDataBunch, rounds: int) -> None:
     contenders = {
         "the whole model and the loss": lambda: backward(learn.loss_func(model(x, c, c_mask), y, mask)),
         "the window layer": lambda: backward(model.window(points, c)[0]),
-        "the window layer, left to autograd": lambda: backward(plain_window(model.window, points, c)),
         "the loss": lambda: backward(learn.loss_func(output, y, mask)),
         "the loader": lambda: _count(dls.train),
     }
@@ -166,7 +163,8 @@ def read_back(ink: StrokeItem) -> str:
     """At each place of the text, the letter of the 26 that makes the font's version most like `ink`."""
 
     def distance(place: int, letter: str) -> float:
-        return _warped_distance(ink.offsets, to_offsets(cursive(ink.text[:place] + letter + ink.text[place + 1 :])))
+        spelt = ink.text[:place] + letter + ink.text[place + 1 :]
+        return _warped_distance(ink.offsets, StrokeItem.from_strokes(cursive(spelt)).offsets)
 
     return "".join(min(ascii_lowercase, key=lambda each: distance(place, each)) for place in range(len(ink.text)))
 

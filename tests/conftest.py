@@ -11,6 +11,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import simdevice
+
 plt.switch_backend("Agg")
 torch.set_num_threads(1)  # The models are tiny, and threads only get in each other's way
 settings.register_profile(
@@ -36,6 +38,16 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def sim():
+    """The simulated device of `simdevice.py`."""
+    if torch.cuda.is_available():
+        pytest.skip("torch serves one kind of accelerator in a process, and here that is the GPU")
+    if not hasattr(torch._C, "_acc"):
+        pytest.skip("this torch cannot have a backend that is written in Python")
+    return simdevice.device()
 
 
 @pytest.fixture(scope="session")

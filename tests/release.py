@@ -54,6 +54,9 @@ def store(case, folder):
     items.save(folder / "items.npz")
     learn.export(folder / "model.pkl")
     assert main(["prepare", case.name, "data", "--out", str(folder / "prepared")]) == 0
+    learn.save_pretrained(folder / "model")
+    size = sum(path.stat().st_size for path in (folder / "prepared/shards").glob("*.npz"))
+    assert main(["prepare", case.name, "data", "--out", str(folder / "streamed"), "--shard-size", str(size // 9)]) == 0
     shutil.copy("run/checkpoint.previous.pt", folder / "checkpoint.pt")
     expected = {"sources": [item.source for item in items], "figures": figures(learn, items)}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")

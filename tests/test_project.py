@@ -2,9 +2,12 @@
 
 import ast
 import shutil
+from configparser import ConfigParser
 from importlib.util import resolve_name
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from check_export import differences
 from fastbunch.cli import PIPELINES
@@ -58,3 +61,16 @@ def test_the_export_check_sees_edits_and_leftovers(tmp_path):
     for name in ("report.py", "leftover.py"):
         (tmp_path / "lib" / "fastbunch" / "core" / "io" / name).write_text("edited = True\n")
     assert {"lib/fastbunch/core/io/report.py", "lib/fastbunch/core/io/leftover.py"} <= set(differences(tmp_path))
+
+
+def test_the_wheels_hold_every_requirement_that_a_compute_node_lacks():
+    def names_in(text):
+        return {canonicalize_name(Requirement(line).name) for line in text.splitlines() if line and line[0] != "#"}
+
+    usual = """cloudpickle filelock fsspec joblib llvmlite matplotlib numba numpy opencv-python-headless pandas pillow
+    pyarrow pyyaml regex safetensors scikit-learn scipy timm tokenizers torch torchvision tqdm transformers""".split()
+    settings = ConfigParser()
+    settings.read(ROOT / "settings.ini")
+    wheels = names_in((ROOT / "wheels.txt").read_text())
+    assert names_in(settings["DEFAULT"]["requirements"]) - set(usual) <= wheels
+    assert wheels <= names_in((ROOT / "constraints.txt").read_text())

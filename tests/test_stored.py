@@ -6,6 +6,7 @@ import shutil
 import pytest
 from fastai.learner import load_learner
 
+from fastbunch import dataset_splitter, load_pretrained
 from fastbunch.cli import PIPELINES
 from helpers import quietly
 from release import STORED, case_of, figures, fit
@@ -36,6 +37,22 @@ def test_a_prepared_set_opens_with_its_report(folder):
         items = case.read(folder)
     assert items.checksum() == case.list_type.load(folder.parent / "items.npz").checksum()
     assert len(items.report.skipped) == 1
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/streamed")), ids=lambda folder: folder.parent.name)
+def test_a_streamed_set_opens_and_trains(folder):
+    case = case_of(folder.parent.name)
+    with quietly():
+        items, loader = case.read(folder), case.loaders(folder, declared={"splitter": dataset_splitter()}).train
+    assert items.stream and len(items) == len(case.list_type.load(folder.parent / "items.npz")) and list(loader)
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/*/model")), ids=lambda folder: folder.parent.name)
+def test_a_models_folder_scores_the_items_as_it_did(folder):
+    case, learn = case_of(folder.parent.name), load_pretrained(folder, device="cpu")
+    expected = json.loads((folder.parent / "expected.json").read_text("utf-8"))["figures"]
+    items = case.list_type.load(folder.parent / "items.npz")
+    assert figures(learn, items) == pytest.approx(expected, rel=1e-3) and case.use(learn)
 
 
 def test_an_export_scores_the_items_as_it_did(stored):

@@ -6,7 +6,7 @@
 __all__ = ['Block', 'BunchLearner', 'CheckpointCallback', 'Collator', 'DataBunch', 'DataError', 'DataWaitCallback', 'DataWarning',
            'Epoch', 'Fields', 'Item', 'ItemList', 'ItemPlan', 'Limits', 'Options', 'PackTransform', 'PieceStreamPlan',
            'Plan', 'PlannedDL', 'Report', 'Role', 'Rows', 'Source', 'StreamPlan', 'TensorTransform', 'ToItem',
-           'TokenLoss', 'bucketed_plan', 'content_keys', 'dataset_splitter', 'mix', 'read_items']
+           'TokenLoss', 'bucketed_plan', 'content_keys', 'dataset_splitter', 'load_pretrained', 'mix', 'read_items']
 
 # %% ../../nbs/api/00_package.ipynb #cde794e4
 from importlib import import_module
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fastbunch.core.train.callbacks import DataWaitCallback
     from fastbunch.core.train.checkpoint import CheckpointCallback
     from fastbunch.core.train.learner import BunchLearner
+    from fastbunch.core.train.loading import load_pretrained
     from fastbunch.core.train.metrics import TokenLoss
 
 # %% ../../nbs/api/00_package.ipynb #cecb4ae3
@@ -68,6 +69,7 @@ _all_ = [
     "bucketed_plan",
     "content_keys",
     "dataset_splitter",
+    "load_pretrained",
     "mix",
     "read_items",
 ]
@@ -86,6 +88,7 @@ _LAZY = {
     "ToItem": "data.loading.columns",
     "TokenLoss": "train.metrics",
     "dataset_splitter": "data.splits",
+    "load_pretrained": "train.loading",
 }
 
 # %% ../../nbs/api/00_package.ipynb #aee2c5a1

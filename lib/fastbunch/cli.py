@@ -27,9 +27,10 @@ from .core.data.cache import cache_entries, prune_cache
 from .core.io.context import ReadContext
 from .core.io.files import cache_folder
 from .core.io.limits import COMMON_LIMITS, Limits
+from .core.io.options import size_in_bytes
 from .core.io.paths import stamp_of
 from .core.io.remote import is_url, without_secrets
-from .core.io.report import DataError, DataWarning, Report, announce, naming, printable
+from .core.io.report import DataError, DataWarning, Report, announce, printable
 from .core.io.sources import as_source
 from .core.io.versions import migrated
 
@@ -77,6 +78,10 @@ def flags_of(parser: argparse.ArgumentParser, command: str, pipeline: str) -> di
         "predict": {"own": commands.predict},
     }
     names = {part: _add_flags(parser, function) for part, function in functions[command].items() if function}
+    if command == "train" and "start_from" not in names["own"]:
+        parser.add_argument(
+            "--start-from", metavar="MODEL", help="an earlier model to train further, as it was declared"
+        )
     limits = () if command == "predict" else (*COMMON_LIMITS, *getattr(commands, "OWN_LIMITS", ()))
     for limit in limits:
         text = f"the most {limit.about} (default: {limit.default})"
@@ -91,9 +96,10 @@ def _share(text: str) -> tuple[int, int]:
 
 
 def _size(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([kmgt]?)(i?)b?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 20GB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    try:
+        return size_in_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -113,7 +119,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for each in (train, check, prepare):
         each.add_argument("pipeline", choices=PIPELINES)
     for each in (evaluate, predict):
-        each.add_argument("model", help="a model.pkl from `train`; it is a pickle, so use only one that you trust")
+        each.add_argument("model", help="a folder or hub name; or a model.pkl, a pickle, if you trust it")
+        each.add_argument("--device", help="such as cpu or cuda:1; a GPU if there is one")
     for each in (train, check, prepare, evaluate):
         is_optional = each in (train, check)
         text = "files, folders, archives, globs or URLs" + "; the built-in data if left out" * is_optional
@@ -121,6 +128,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         each.add_argument(
             "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, when a source is a URL"
         )
+        text = "the most disk for a remote prepared set; a quarter of the free if left out"
+        each.add_argument("--cache-limit", type=_size, metavar="SIZE", help=text)
+    prepare.add_argument("--shard-size", type=_size, default="64MB", metavar="SIZE", help="(default: 64MB)")
+    split = prepare.add_argument_group("the split of a set of more than eight shards, which is streamed")
+    split.add_argument("--valid-pct", type=float, help="share that is held out; a tenth, up to two shards, if left out")
+    split.add_argument("--groups", metavar="COLUMN", help="of the metadata; its values each stay on one side")
+    split.add_argument("--seed", type=int, default=0, help="for the choice of held-out items")
+    split.add_argument(
+        "--no-group-similar", action="store_false", dest="group_similar", help="let near-duplicates part"
+    )
+    split.add_argument("--pool-splits", action="store_true", help="ignore the data's own splits")
     prepare.add_argument("--out", required=True, metavar="URL", help="the folder or bucket to write to")
     where = prepare.add_mutually_exclusive_group()
     where.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster to run on")
@@ -165,8 +183,11 @@ def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> N
     print(items.report)
 
 # %% ../../nbs/api/01_cli.ipynb #36cb7b2b
-def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, options: dict[str, Any]) -> None:
+def _train(
+    read: Callable[..., Any], commands: ModuleType, pipeline: str, options: dict[str, Any], earlier: Any
+) -> None:
     from fastbunch.core.data.loading.databunch import names_split
+    from fastbunch.core.train.continuing import train_further
     from fastbunch.core.train.run import Run
 
     run = Run(pipeline, options["own"], **options["run"])
@@ -175,12 +196,17 @@ def _train(read: Callable[..., Any], commands: ModuleType, pipeline: str, option
         items, valid = read(), run.data_options["valid"]
         if valid is not None and not names_split(valid, items):
             run.data_options["valid"] = read([valid])
-        if valid != "test" and not run.data_options["pool_splits"] and (is_test := items.splits == "test").mean() < 1:
-            run.n_unscored = int(is_test.sum())
+        n_test = items.split_counts().get("test", 0)
+        if valid != "test" and not run.data_options["pool_splits"] and n_test < len(items):
+            run.n_unscored = n_test
         return items
 
     try:
-        _print_results(run.finish(commands.train(read_both, run, **options["own"])))
+        if earlier is None:
+            written = commands.train(read_both, run, **options["own"])
+        else:
+            written = train_further(earlier, read_both(), run, options["own"])
+        _print_results(run.finish(written))
     except KeyboardInterrupt:
         if any(run.out.glob("checkpoint*.pt")):
             print(
@@ -211,7 +237,9 @@ def _defaults_to_resume_with(pipeline: str, out: str | None) -> dict[str, Any]:
 def _prepare(
     commands: ModuleType, arguments: argparse.Namespace, options: dict[str, Any], context: ReadContext
 ) -> None:
-    from fastbunch.core.train.preparing import Preparation, find_work, prepare
+    from fastbunch.core.train.dividing import JSON_LINES, find_work
+    from fastbunch.core.train.preparing import prepare
+    from fastbunch.core.train.writing import Preparation
 
     report, target = Report(), as_source(arguments.out, context=context)
     reading, sources = (
@@ -232,6 +260,11 @@ def _prepare(
     local = [os.path.dirname(re.split(r"[*?[]", each.name)[0]) for each in sources if not is_url(each.name)]
     root = os.path.join(os.path.commonpath(local), "") if local else ""
     job = Preparation(target.name, target.context, read, derive, key, getattr(commands, "side_files", None), root)
+    plain = getattr(getattr(commands, "WANTED", None), "plain_text", ()) if reading.get("unit") != "file" else ()
+    job = replace(job, shard_size=arguments.shard_size, line_suffixes=(*JSON_LINES, *plain))
+    job = replace(job, finish=getattr(commands, "finish_shard", None))
+    names = "valid_pct", "groups", "seed", "group_similar", "pool_splits"
+    choices = {name: getattr(arguments, name) for name in names}
     with ExitStack() as stack:
         if arguments.scheduler:
             try:
@@ -239,18 +272,23 @@ def _prepare(
             except ImportError as error:
                 raise ValueError('--scheduler needs Dask: pip install "dask[distributed]"') from error
             job = replace(job, context=job.context.updated(executor=stack.enter_context(Client(arguments.scheduler))))
-        n_missing, n_items = prepare(job, found, report, arguments.shard)
-    if n_missing:
-        print(f"This job is done; {n_missing:,} shards of the others are still missing")
+        manifest = prepare(job, found, report, choices, arguments.shard)
+    if isinstance(manifest, int):
+        print(f"This job is done; {manifest:,} shards of the others are still missing")
         return
     announce(report, options["read"].get("errors", "warn"))
-    print(f"Prepared {n_items:,} items in {job.out}")
+    how = (
+        "They will be streamed."
+        if "settled" in manifest
+        else "They fit in memory, and are split when they are trained on."
+    )
+    print(f"Prepared {manifest['n_items']:,} items in {without_secrets(arguments.out)}. {how}")
 
 # %% ../../nbs/api/01_cli.ipynb #017d0bfc
 def _evaluate(items: Any, learn: Any, arguments: argparse.Namespace) -> None:
     from fastbunch.core.train.commands import score
 
-    split = arguments.split or next((name for name in ("test", "val") if (items.splits == name).any()), None)
+    split = arguments.split or next((name for name in ("test", "val") if name in items.split_counts()), None)
     items = items.split(split) if split else items
     facts = {"split": split, **score(learn, items)}
     if hasattr(commands := _commands(learn.pipeline), "n_scored"):
@@ -275,14 +313,11 @@ def _cache(prune: int | None) -> None:
     print(f"{len(entries)} entries of {sum(entry.size for entry in entries) / 1e6:,.1f} MB in {cache_folder()}")
 
 # %% ../../nbs/api/01_cli.ipynb #841e0e74
-def _load_learner(path: str) -> Any:
-    from fastai.learner import load_learner
+def _learner(name: str, pipelines: Sequence[str]) -> Any:
+    from fastbunch.core.train.loading import load_model
 
-    with naming(path), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # fastai's warning about pickles is in the help
-        learn = load_learner(Path(path).expanduser())
-        if getattr(learn, "pipeline", None) not in PIPELINES:
-            raise DataError("not a learner that fastbunch exported")
+    if getattr(learn := load_model(name), "pipeline", None) not in pipelines:
+        raise DataError(f"{name}: not a model for {' or '.join(pipelines)}")
     return learn
 
 
@@ -294,7 +329,7 @@ def _run(argv: list[str]) -> None:
 
     subparser, learn, takes_model = subparsers[command], None, command in ("evaluate", "predict")
     if takes_model and rest and not rest[0].startswith("-"):
-        learn = _load_learner(rest[0])
+        learn = _learner(rest[0], PIPELINES)
     pipeline = learn.pipeline if learn else next((word for word in rest if word in PIPELINES and not takes_model), None)
     if pipeline is None:
         subparser.parse_args(rest)
@@ -305,13 +340,22 @@ def _run(argv: list[str]) -> None:
         subparser.set_defaults(**_defaults_to_resume_with(pipeline, arguments.out))
         arguments = subparser.parse_intermixed_args(rest)
     options = {part: {name: getattr(arguments, name) for name in names[part]} for part in names}
+    if command == "train" and "start_from" not in names["own"] and arguments.start_from:
+        options["own"] = {name: value for name, value in options["own"].items() if value != subparser.get_default(name)}
+        if settled := sorted(options["own"].keys() - {"epochs", "bs", "lr"}):
+            raise ValueError(f"--{settled[0].replace('_', '-')} is settled by the model of --start-from")
+        learn = _learner(arguments.start_from, [pipeline])
+    if learn is not None:
+        from fastbunch.core.train.run import usable_device
+
+        learn.model.to(learn.dls.to(usable_device(arguments.device)).device)
     if command == "predict":
         return _print_results(commands.predict(learn, arguments.inputs, **options["own"]))
     if hasattr(commands, "reading_for"):
         options["read"] |= commands.reading_for(options.get("own", {}), learn)
 
     limits = Limits(**{name: value for name, value in options["limits"].items() if value is not None})
-    context = ReadContext(limits=limits, storage_options=arguments.storage_options)
+    context = ReadContext(limits=limits, storage_options=arguments.storage_options, cache_limit=arguments.cache_limit)
 
     def read(sources: list[str] = arguments.source) -> Any:
         return commands.read([as_source(each, context=context) for each in sources], context, **options["read"])
@@ -320,7 +364,7 @@ def _run(argv: list[str]) -> None:
         warnings.simplefilter("ignore", DataWarning)  # The whole report is printed
         _check(read(), commands, arguments)
     elif command == "train":
-        _train(read, commands, pipeline, options)
+        _train(read, commands, pipeline, options, learn)
     elif command == "prepare":
         _prepare(commands, arguments, options, context)
     else:

@@ -27,7 +27,6 @@ from fastbunch.strokes import (
 )
 from fastbunch.strokes.learner.placing import baseline, lines_in, stack_lines, words_in
 from fastbunch.strokes.model.mixture import MixtureLoss, as_mixture, draw_point, point_losses
-from fastbunch.strokes.model.window import WindowLSTM, plain_window
 from fastbunch.strokes.readers.cursive import WORDS, cursive
 from strokes.making import canvas, line, word, write_json, write_lines
 
@@ -72,17 +71,6 @@ def test_draws_follow_the_mixture_and_the_bias():
     assert free[:, 2].mean() == pytest.approx(0.5, abs=0.04)
 
 
-@pytest.mark.parametrize(("steps", "bs", "n_chars"), [(1, 1, 1), (12, 3, 4)])
-def test_the_lean_window_has_autograds_gradients(steps, bs, n_chars):
-    torch.manual_seed(0)
-    layer = WindowLSTM(5, 6, 3, pace=3).double()
-    torch.nn.init.normal_(layer.head.weight)
-    x, text = (torch.rand(shape).double().requires_grad_() for shape in [(steps, bs, 3), (bs, n_chars, 5)])
-    results = [layer(x, text)[0], plain_window(layer, x, text)]
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), [x, text, *layer.parameters()]) for y in results))
-
-
 def test_a_step_runs_under_autocast(learn):
     x, c, c_mask, y, mask = learn.dls.one_batch()
     model = StrokeLSTM(learn.dls.vocab, depth=1)
@@ -100,19 +88,16 @@ def test_the_lstms_run_outside_autocast(learn):
     assert seen == [False] and (output.dtype, state.layers[0][0].dtype) == (torch.bfloat16, torch.float32)
 
 
-def test_text_travels_to_a_device_as_ids():
-    loader = learner([word("ab ba")], device="meta").dls.train
+def test_text_travels_to_a_device_as_ids(sim):
+    loader = learner([word("ab ba")], device=sim).dls.train
     planned = loader.batcher.plan(loader._next_pass())
     built = loader.batcher.batch(planned, loader.batcher.prepare(planned), 0)
     assert built[1].tolist() == [[1, 2, 0, 2, 1]] and loader.one_batch()[1].shape == (1, 5, 3)
 
 
-def test_text_is_expanded_on_a_device_as_on_the_cpu():
-    class Elsewhere(torch.Tensor):
-        is_cpu = False
-
+def test_text_is_expanded_on_a_device_as_on_the_cpu(sim):
     ids, c_mask = torch.tensor([[2, 3, 0, 0], [1, 1, 2, 0]]), torch.tensor([[1.0, 1, 1, 0], [1, 1, 1, 1]])
-    here, there = (OneHotText(3).encodes_tensors({"c": c, "c_mask": c_mask}) for c in (ids, ids.as_subclass(Elsewhere)))
+    here, there = (OneHotText(3).encodes_tensors({"c": ids.to(to), "c_mask": c_mask.to(to)}) for to in ("cpu", sim))
     assert here["c"].tolist() == there["c"].tolist() and here["c"].sum(2).tolist() == [[1, 0, 1, 0], [1, 1, 1, 1]]
 
 

@@ -10,9 +10,18 @@ from fastai.learner import load_learner
 
 from fastbunch import DataError, DataWarning
 from fastbunch.cli import main
-from fastbunch.strokes import ResampleLine, StrokeCTC, StrokeDataBunch, StrokeItem, recognition_learner, stroke_learner
+from fastbunch.strokes import (
+    CTCLoss,
+    ResampleLine,
+    StrokeCTC,
+    StrokeDataBunch,
+    StrokeItem,
+    recognition_learner,
+    stroke_learner,
+)
 from fastbunch.strokes.learner.recognizer import CharacterErrorRate
 from helpers import quietly
+from simdevice import StepWaits
 from strokes.making import canvas, inkml, word, write_json
 
 
@@ -119,3 +128,22 @@ def test_formulas_get_enough_frames_and_words_are_left_as_they_are():
     formulas = [StrokeItem(word(text).offsets, rf"\frac{{\mathbf{{{text}}}}}{{2}}") for text in ("on", "go", "n")]
     assert spare_frames(formulas, item_tfms=ResampleLine(1)).min() < 0 <= spare_frames(formulas).min()
     assert bunch([word("on"), word("noon")]).collator.find(ResampleLine).density == 1
+
+
+def test_the_loss_and_its_gradient_are_those_of_torchs_ctc():
+    logits = torch.randn(4, 12, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    ids = torch.tensor([[0, 0, 1, 3, 3], [2, 1, -100, -100, -100], [3, -100, -100, -100, -100], [-100] * 5])
+    counts = (ids >= 0).sum(1)
+    scores = logits.log_softmax(2).transpose(0, 1)
+    expected = torch.nn.functional.ctc_loss(scores, ids.clamp(min=0) + 1, torch.full([4], 12), counts, reduction="sum")
+    losses = CTCLoss()(logits, ids), expected / counts.sum()
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+
+
+def test_a_reader_trains_without_waiting_and_reads_on_a_device(sim):
+    items = [word(text) for text in ("on", "go", "noon", "gong", "no", "n")]
+    learn = recognition_learner(bunch(items, bs=2, device=sim))
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1, cbs=(steps := StepWaits()))
+    assert steps.n_steps == 2 and steps.found == [] and len(learn.read(items)) == 6

@@ -167,7 +167,7 @@ def test_what_was_saved_is_read_unchanged(tmp_path):
 
 
 def test_a_prepared_set_has_the_scales_of_a_local_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "_SHARD_BYTES", 1)  # A shard for each file
+    monkeypatch.setattr(preparing, "divide", lambda found, *_: [[each] for each in found])  # A shard for each file
     for text in (*PAIR, "lily"):
         write_json(tmp_path / "data" / f"{text}.json", [canvas(text, writer="Ada")])
     write_json(tmp_path / "data" / "rejected_review.json", [".:lily.json#0"])

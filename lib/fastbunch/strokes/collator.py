@@ -16,7 +16,7 @@ from ..core.data.items import Item
 from ..core.data.loading.collator import Collator, Fields, Role
 from ..core.data.loading.passes import Epoch
 from ..core.data.loading.transforms import BlockTransform, Tensors
-from ..core.data.plans import IGNORE, ItemPlan, Plan, Rows, bucketed_plan
+from ..core.data.plans import IGNORE, Plan, Rows, bucketed_plan
 from ..core.io.options import Options, check_choice
 from ..core.io.report import DataError, Errors, Report, announce
 from .encoding import EncodedLines, EncodeStrokes, ResampleLine, token_codes
@@ -44,16 +44,6 @@ class StrokeOptions(Options):
 
 def _name(item: StrokeItem) -> str:
     return item.source or repr(item.text)
-
-# %% ../../../nbs/api/strokes/06_collator.ipynb #b75ea897
-class _PlanInRuns(ItemPlan):
-    ready: dict[int, Rows] = {}
-
-    def rows(self, step: int) -> Rows:
-        ready = self.ready  # Another thread may replace it
-        if step not in ready:
-            self.ready = ready = {each: ItemPlan.rows(self, each) for each in range(step, min(step + 64, len(self)))}
-        return ready[step]
 
 # %% ../../../nbs/api/strokes/06_collator.ipynb #120b587a
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -130,8 +120,6 @@ class StrokeCollator(Collator, StrokeOptions):
             raise ValueError('With target="text" a StrokeBlock cannot be the target: it takes its ink as the input')
         if self.target == "text" and not self.alone:
             raise ValueError('target="text" takes the place of a target block; for transcripts use a TransformBlock')
-        if self.find(EncodeStrokes) is None:
-            raise ValueError(_NO_ENCODER)
         self.sizing = Sizing(**items._store.meta.get("sizing", {}))
 
     def _with_usable_text(self, items: StrokeItemList) -> np.ndarray:
@@ -169,7 +157,7 @@ class StrokeCollator(Collator, StrokeOptions):
 
     def plan(self, items: Any, rng: np.random.Generator) -> Plan:
         if self.shuffle and self.bucket:
-            return _PlanInRuns(bucketed_plan(items.lengths, self.global_bs, rng, self.drop_last).order, self.global_bs)
+            return bucketed_plan(items.lengths, self.global_bs, rng, self.drop_last)
         return super().plan(items, rng)
 
     def prepare(self, pack: Any, plan: Plan) -> None:

@@ -343,8 +343,8 @@ class EncodeStrokes(PackTransform):
                 self.spell(item.text)
         n_points, n_chars = self.sizes(pack) if self.max_len else (lengths, counts)
         must_lift = (n_points < lengths) & (self.cut == "lift")
-        table = np.stack([starts, n_points, must_lift, firsts, n_chars], 1)
-        divisors = np.tile(np.array([self.std, self.std, 1], np.float32), n_points.max(initial=0))
+        table = np.column_stack([starts, n_points, must_lift, firsts, n_chars])
+        divisors = np.full((n_points.max(initial=0), 3), [self.std, self.std, 1], np.float32).ravel()
         return EncodedLines(offsets.reshape(-1), ids, table, divisors)
 
     def decode(self, encoded: Any, **_: Any) -> StrokeItem:

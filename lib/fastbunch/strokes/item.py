@@ -21,7 +21,7 @@ from ..core.data.items import Item
 from ..core.io.files import FilePath, atomic_write
 from ..core.io.report import DataError
 from .display import draw_ink, svg_of
-from .ink import Strokes, are_flags, as_numbers, as_strokes, to_offsets, to_strokes
+from .ink import Strokes, are_flags, as_numbers, as_strokes, offsets_along, path_of, to_strokes
 
 # %% ../../../nbs/api/strokes/03_item.ipynb #356c1ff8
 class StrokeItem(Item):
@@ -55,7 +55,7 @@ class StrokeItem(Item):
         source: str = "",  # Where it came from, for messages
     ) -> Self:
         "The item that has exactly these points."
-        return cls(to_offsets(as_strokes(strokes)), text, writer=writer, source=source)
+        return cls(offsets_along(path_of(as_strokes(strokes))), text, writer=writer, source=source)
 
     def __len__(self) -> int:
         return len(self.offsets)

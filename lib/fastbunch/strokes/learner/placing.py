@@ -8,12 +8,11 @@ __all__ = ['baseline', 'place_words', 'split_lines', 'stack_lines', 'lines_in', 
 # %% ../../../../nbs/api/strokes/learner/01_placing.ipynb #a8b97e69
 import textwrap
 import unicodedata
-from typing import Any
 
 import numpy as np
 from scipy.signal import find_peaks
 
-from ..ink import Strokes, to_offsets
+from ..ink import Strokes
 from ..item import StrokeItem
 
 # %% ../../../../nbs/api/strokes/learner/01_placing.ipynb #7bdf7b25
@@ -72,8 +71,7 @@ def _cut(item: StrokeItem, texts: list[str], gaps: np.ndarray) -> list[StrokeIte
         return [item]
     bounds = [0, *(ends + 1).tolist(), len(strokes)]
     parts = zip(texts, bounds, bounds[1:], strict=False)
-    about: dict[str, Any] = {"writer": item.writer, "source": item.source, "meta": item.meta}
-    return [StrokeItem(to_offsets(strokes[first:end]), text, **about) for text, first, end in parts]
+    return [StrokeItem.from_strokes(strokes[first:end], text, source=item.source) for text, first, end in parts]
 
 
 def lines_in(item: StrokeItem) -> list[StrokeItem]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from fastai.data.core import DataLoaders
-from fastai.learner import Learner, Metric
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ...core.data.kernels import kernel
 from ...core.train.learner import BunchLearner
+from ...core.train.metrics import TokenMean
 from ..collator import StrokeCollator
 from ..encoding import join_tokens
 from ..item import StrokeItem
@@ -35,36 +36,14 @@ def edit_distance(first: np.ndarray, second: np.ndarray) -> int:
     return row[-1]
 
 
-class CharacterErrorRate(Metric):
-    "Edits for each token of the true texts. The ids stay on the device until the value is asked for."
+class CharacterErrorRate(TokenMean):
+    "Edits for each token of the true texts."
 
     name = "cer"
 
-    def reset(self) -> None:
-        self.batches: list[tuple[Tensor, Tensor]] = []
-        self.counts = np.zeros(2, np.int64)
-
-    def accumulate(self, learn: Learner) -> None:
-        self.batches.append((CTCLoss().decodes(learn.pred.detach()), learn.yb[0]))
-
-    def share(self) -> np.ndarray:
-        "The edits and the tokens so far."
-        while self.batches:
-            for read, true in zip(*(part.cpu().numpy() for part in self.batches.pop()), strict=True):
-                self.counts += edit_distance(read[read >= 0], true[true >= 0]), (true >= 0).sum()
-        return self.counts
-
-    def merge(
-        self,
-        shares: list[np.ndarray],  # One from each rank
-    ) -> None:
-        "Take up what `share` gave on every rank."
-        self.counts = np.sum(shares, 0)
-
-    @property
-    def value(self) -> float | None:
-        edits, tokens = self.share().tolist()
-        return edits / tokens if tokens else None
+    def total(self, learn: Learner) -> Tensor:
+        rows = zip(CTCLoss().decodes(learn.pred).cpu().numpy(), learn.yb[0].cpu().numpy(), strict=True)
+        return learn.yb[0].new_tensor(sum(edit_distance(read[read >= 0], true[true >= 0]) for read, true in rows))
 
 # %% ../../../../nbs/api/strokes/learner/04_recognizer.ipynb #1d195de1
 class RecognitionLearner(BunchLearner):
@@ -85,7 +64,7 @@ class RecognitionLearner(BunchLearner):
             blanks = pack_strokes([StrokeItem(item.offsets, writer=item.writer, source=item.source) for item in items])
             with self.evaluating() as model:
                 for batch in (test := self.dls.test_dl(blanks, shuffle=False, drop_last=False)):
-                    rows = CTCLoss().decodes(model.to(test.device)(*batch[: test.n_inp])).tolist()
+                    rows = CTCLoss().decodes(model(*batch[: test.n_inp])).tolist()
                     texts += [join_tokens([loader.vocab[i] for i in row if i >= 0]) for row in rows]
         return texts if is_list or len(texts) > 1 else texts[0]
 

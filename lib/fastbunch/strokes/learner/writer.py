@@ -39,7 +39,7 @@ from ..ink import Strokes, to_strokes
 from ..item import StrokeItem
 from .ending import Ending, fit_ending
 from .placing import lines_in, place_words, split_lines, stack_lines, words_in
-from .writing import Predictor, write_line, write_to_end
+from .writing import Predictor, steps_of, write_line, write_to_end
 from ..model.mixture import MixtureLoss, as_mixture
 from ..model.synthesis import StrokeLSTM
 from ..readers.items import StrokeItemList, pack_strokes
@@ -88,11 +88,11 @@ class StrokeLearner(BunchLearner):
         loader, is_trained = self.dls.train, self.n_fits or self._is_loaded
         if not isinstance(self.model, StrokeLSTM):
             return None
-        if is_trained and len(loader.items) >= _FEWEST_ITEMS and not next(self.model.parameters()).is_meta:
+        if is_trained and len(loader.items) >= _FEWEST_ITEMS:
             weights = torch.cat([each.detach().ravel() for each in self.model.parameters()]).float().cpu().numpy()
             if (checksum := zlib.crc32(weights.data)) != self._ending[0]:
                 with self.evaluating():
-                    ending = fit_ending(self.model.to(loader.device), _whole_lines(loader), loader.pace)
+                    ending = fit_ending(self.model, _whole_lines(loader), loader.pace)
                 self._ending = checksum, ending
         return self._ending[1]
 
@@ -127,10 +127,11 @@ class StrokeLearner(BunchLearner):
         encoder, (offsets, before) = self.dls.train.encoder, primer
         ids = encoder.spell(text)
         predict = Predictor(self.model, np.r_[encoder.spell(before), ids], len(encoder.vocab))
+        steps = steps_of(predict, offsets, *how)
         if ending is None:
-            written = write_line(predict, offsets, len(ids), encoder.pace, *how)
+            written = write_line(steps, len(ids), encoder.pace)
         else:
-            written, is_capped = write_to_end(predict, ending, offsets, ids, encoder.pace, *how)
+            written, is_capped = write_to_end(steps, lambda: predict.end_score(ending), ending.paces[ids], encoder.pace)
             self.n_capped += is_capped
         return to_strokes(written * [encoder.std, encoder.std, 1])
 
@@ -186,7 +187,6 @@ class StrokeLearner(BunchLearner):
         "That of each item. Unlike `get_preds`, this keeps no outputs."
         losses, n_inp = np.empty(len(loader.items)), loader.n_inp
         with self.evaluating() as model, self.loss_not_reduced():
-            model.to(loader.device)
             for batch in loader:
                 losses[loader.latest_rows().numbers] = self.loss_func(model(*batch[:n_inp]), *batch[n_inp:]).cpu()
         return losses

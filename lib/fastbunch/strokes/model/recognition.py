@@ -17,6 +17,9 @@ from ...core.io.options import check_count
 from ..encoding import FRAME_POINTS
 
 # %% ../../../../nbs/api/strokes/model/03_recognition.ipynb #089598b4
+_NEVER = -1e4  # In the place of minus infinity, whose gradient is not a number
+
+
 class StrokeCTC(nn.Module):
     "Maps a line `(B, T, 3)` and its mask to logits `(B, frames, 1 + len(vocab))`. The blank comes first."
 
@@ -47,22 +50,32 @@ class StrokeCTC(nn.Module):
         for norm, layer in zip(self.norms, self.layers, strict=True):
             hidden = hidden + gelu(layer((norm(hidden) * is_real).mT)).mT
         logits = self.head(hidden)
-        return torch.where(is_real, logits, pad(torch.full_like(logits[..., 1:], -1e4), (1, 0)))
+        return torch.where(is_real, logits, pad(torch.full_like(logits[..., 1:], _NEVER), (1, 0)))
 
 # %% ../../../../nbs/api/strokes/model/03_recognition.ipynb #63e1b955
 _IMPOSSIBLE = -80.0  # The log-probability below which no token counts as possible, as in padding
 
 
-def _with_enough_frames(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    "`scores` `(B, frames, classes)` with the frames of short rows repeated, and how many frames of each row count."
+def _with_enough_frames(scores: Tensor, ids: Tensor) -> Tensor:
+    "`scores` `(B, frames, classes)` with the frames of short rows repeated, and then certain blanks."
     n_frames, is_token = scores.shape[1], ids != IGNORE
     needed = is_token.sum(1) + (is_token[:, 1:] & (ids[:, 1:] == ids[:, :-1])).sum(1)
+    places = torch.arange(max(n_frames, 4 * ids.shape[1]), device=ids.device)  # No row can take more
     is_real = scores[..., 1:].amax(2) > _IMPOSSIBLE
-    n_real = (is_real * torch.arange(1, n_frames + 1, device=ids.device)).amax(1).clamp(min=1)
+    n_real = (is_real * (places[:n_frames] + 1)).amax(1).clamp(min=1)
     repeats = (-(-needed // n_real)).clamp(min=1)
-    lengths = torch.where(repeats > 1, repeats * n_real, n_frames)
-    frames = torch.arange(int(lengths.max()), device=ids.device) // repeats[:, None]  # (B, most frames)
-    return scores.take_along_dim(frames.clamp(max=n_frames - 1)[..., None], 1), lengths
+    frames = (places // repeats[:, None])[..., None]  # (B, places, 1)
+    blank = pad(scores.new_full([scores.shape[2] - 1], _NEVER), (1, 0))
+    return torch.where(frames < n_frames, scores.take_along_dim(frames.clamp(max=n_frames - 1), 1), blank)
+
+
+def _filled(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    "`scores` `(B, frames, C)` with the tail, as `(B, frames + U, C + 2)`, and the classes `(B, U)` that they spell."
+    n_classes, is_token = scores.shape[2], ids != IGNORE
+    fillers = n_classes + torch.arange(ids.shape[1], device=ids.device) % 2
+    tail = scores.new_full([*ids.shape, n_classes + 2], _NEVER)
+    tail.scatter_(2, torch.where(is_token, 0, fillers)[..., None], 0)
+    return torch.cat([pad(scores, (0, 2), value=_NEVER), tail], 1), torch.where(is_token, ids + 1, fillers)
 
 
 class CTCLoss(nn.Module):
@@ -71,10 +84,12 @@ class CTCLoss(nn.Module):
     reduction = "mean"  # `get_preds(with_loss=True)` sets "none", for the mean of each row
 
     def forward(self, logits: Tensor, ids: Tensor) -> Tensor:
-        scores, lengths = _with_enough_frames(logits.float().log_softmax(2), ids)
+        scores = _with_enough_frames(logits.float().log_softmax(2), ids)
         unknown = scores[..., 1:].detach().amin(2, keepdim=True)
-        scores, counts = torch.cat([scores, unknown], 2).transpose(0, 1), (ids != IGNORE).sum(1)
-        losses = ctc_loss(scores, ids.clamp(min=0) + 1, lengths, counts, reduction="none")
+        scores, classes = _filled(torch.cat([scores, unknown], 2), ids)
+        n_frames, n_tokens = (torch.full([len(ids)], each.shape[1], device="cpu") for each in (scores, classes))
+        losses = ctc_loss(scores.transpose(0, 1), classes, n_frames, n_tokens, reduction="none")
+        counts = (ids != IGNORE).sum(1)
         return losses / counts.clamp(min=1) if self.reduction == "none" else losses.sum() / counts.sum().clamp(min=1)
 
     def activation(self, logits: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.io.options import check_count
-from .window import WindowLSTM, WindowState, without_autocast
+from .window import WindowLSTM, WindowState
 
 # %% ../../../../nbs/api/strokes/model/02_synthesis.ipynb #d58d0f54
 class StrokeState(NamedTuple):
@@ -78,7 +78,7 @@ class StrokeLSTM(nn.Module):
         hidden, window = seen.tensor_split([self.width], 2)
         outputs, states = [hidden], []
         for number, layer in enumerate(self.layers):
-            with without_autocast(x):
+            with torch.autocast(x.device.type, enabled=False):
                 inputs = torch.cat([x.to(seen.dtype), hidden, window], 2)
                 hidden, last = layer(inputs, state.layers[number] if state else None)
             outputs.append(hidden)

@@ -233,16 +233,12 @@ def _iam(root: Element, source: Source, needs_transcript: bool) -> Sample:
     )
 
 # %% ../../../../nbs/api/strokes/readers/05_formats.ipynb #732b93d0
-def _checked(item: StrokeItem) -> StrokeItem:
-    check_sample(len(item), item.text)
-    return item
-
-
 def samples_in(source: Source, report: Report, *, needs_transcript: bool = True) -> Iterator[Pending]:
     "Each sample in `source`, in order. Raises `DataError` if the whole source is unreadable."
     suffix = source.suffix if source.data is None else None
     if isinstance(source.data, StrokeItem):
-        yield Pending(source.name, partial(_checked, source.data))
+        check_sample(len(item := source.data), item.text)
+        yield Pending(source.name, lambda: item)
     elif is_columnar(source) or suffix in _DELIMITED:
         yield from _in_rows(_table_rows(source, report), source, report)
     elif isinstance(source.data, Mapping) or suffix in JSON:

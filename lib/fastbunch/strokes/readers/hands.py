@@ -33,7 +33,7 @@ def sized_alone(name: str, sample: Sample | StrokeItem, sizing: Sizing, file: st
     else:
         size, step = measure(sample)
         item = StrokeItem(sizing.apply(sample.path, size, step), sample.text, writer=sample.writer)
-        if np.ptp(sample.path[:, :2], axis=0).any():  # A dot has no size
+        if (sample.path[:, :2] != sample.path[0, :2]).any():  # A dot has no size
             hand, facts = sample.writer or file, [size, step * size / HEIGHT, sample.text.isalnum()]
             raw = offsets_along(sample.path) if sizing.takes_writers_scale(sample) else raw
     return {**record_of(name, item), HAND: keys_of([hand]), MEASURE: np.array([facts]), RAW_OFFSETS: raw}

@@ -6,6 +6,7 @@
 __all__ = ['HAND', 'MEASURE', 'RAW_OFFSETS', 'UNSIZED', 'shape_of', 'code_points', 'record_of', 'StrokeItemList', 'pack_strokes']
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #460caf59
+import codecs
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -20,12 +21,12 @@ from ...core.data.kernels import kernel
 from ...core.data.loading.display import show_grid
 from ...core.data.metadata import meta_json
 from ...core.data.similar import pairs_by_bits
-from ...core.data.store import Columns, Record, Store, pack
+from ...core.data.store import Columns, Record, pack
 from ..item import StrokeItem
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #27a8f534
-_N_PLACES, _N_WAVES = 256, 24
-_WAVES = (dct(np.eye(_N_PLACES), axis=0)[1 : _N_WAVES + 1] * np.arange(1, _N_WAVES + 1)[:, None] ** 0.5).T.copy()
+_PLACES, _N_WAVES = np.linspace(0, 1, 256), 24
+_WAVES = (dct(np.eye(len(_PLACES)), axis=0)[1 : _N_WAVES + 1] * np.arange(1, _N_WAVES + 1)[:, None] ** 0.5).T.copy()
 
 
 @kernel
@@ -40,24 +41,11 @@ def _curve(offsets: np.ndarray) -> np.ndarray:
     return curve * (1 / along) if along else curve
 
 
-@kernel
-def _bends(offsets: np.ndarray) -> np.ndarray:
-    "How far the curve of `offsets` `(n, 3)` is from the line between its ends, at even places: `(2, _N_PLACES)`."
-    curve, bends, i = _curve(offsets), np.zeros((2, _N_PLACES)), 0
-    for place in range(1, _N_PLACES - 1 if curve[2, -1] else 0):
-        wanted = place / (_N_PLACES - 1)
-        while curve[2, i + 1] < wanted:
-            i += 1
-        share = (wanted - curve[2, i]) / (curve[2, i + 1] - curve[2, i])
-        for axis in range(2):
-            point = curve[axis, i] + share * (curve[axis, i + 1] - curve[axis, i])
-            bends[axis, place] = point - wanted * curve[axis, -1]
-    return bends
-
-
 def shape_of(offsets: np.ndarray) -> np.ndarray:
     "The shape as one row of length 1. A straight line has none, and gets no row."
-    waves = (_bends(offsets) @ _WAVES).ravel()
+    x, y, along = _curve(offsets)
+    bends = [np.interp(_PLACES, along, axis) - _PLACES * axis[-1] for axis in (x, y)]  # From the line between its ends
+    waves = (bends @ _WAVES).ravel()
     size = math.sqrt(waves @ waves)
     return (waves / size).astype(np.float32)[None] if size > 10 else np.empty((0, len(waves)), np.float32)
 
@@ -108,12 +96,11 @@ def _likely_pairs(shapes: np.ndarray, writers: np.ndarray) -> np.ndarray:
     planes = np.random.default_rng(0).normal(size=(shapes.shape[1], 64))
     pairs = pairs_by_bits(np.packbits(shapes @ planes > 0, axis=1).view(np.uint64)[:, 0], distance=8)
     one, other = writers[pairs].T
-    pairs = pairs[(one == other) | (one == 0) | (other == 0)]
     likeness = (shapes[pairs[:, 0]] * shapes[pairs[:, 1]]).sum(1)
-    pairs = pairs[np.lexsort([-likeness, pairs[:, 0]])]  # By item, the most alike first
+    is_likely = (likeness >= _LEAST_LIKENESS) & ((one == other) | (one == 0) | (other == 0))
+    pairs = pairs[is_likely][np.lexsort([-likeness[is_likely], pairs[is_likely, 0]])]  # By item, the most alike first
     ranks = np.arange(len(pairs)) - pairs[:, 0].searchsorted(pairs[:, 0])
-    pairs = pairs[ranks < _MOST_TRIES]
-    return pairs[(shapes[pairs[:, 0]] * shapes[pairs[:, 1]]).sum(1) >= _LEAST_LIKENESS]
+    return pairs[ranks < _MOST_TRIES]
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #7147c9d4
 def code_points(text: str) -> np.ndarray:
@@ -140,27 +127,22 @@ HAND, MEASURE, RAW_OFFSETS = UNSIZED = "source_hand", "source_measure", "source_
 class StrokeItemList(ItemList[StrokeItem]):
     "Handwriting, packed. Indexing gives a `StrokeItem`."
 
-    kind = "strokes"
+    kind, vocabulary_fields = "strokes", ("text",)
 
     @property
     def lengths(self) -> np.ndarray:
         "The number of points in each item."
         return self.column("offsets")[2]
 
-    def _strings(self, name: str) -> list[str]:
-        values, starts, lengths = self.column(name)
-        text, spans = values.view(np.uint8).data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return [str(text[first:end], "utf-8", "surrogatepass") for first, end in spans]
-
     @property
     def sources(self) -> list[str]:
         "Where each item came from."
-        return self._strings("source")
+        return self.strings("source")
 
     @property
     def writers(self) -> list[str]:
         "Who wrote each item; empty where that is unknown."
-        return self._strings("writer")
+        return self.strings("writer")
 
     @property
     def rejected(self) -> list[str]:
@@ -180,18 +162,18 @@ class StrokeItemList(ItemList[StrokeItem]):
 
     def to_item(self, record: Record) -> StrokeItem:
         item = StrokeItem.__new__(StrokeItem)  # What is stored has been checked
-        item.offsets, item.writer, item.source = record["offsets"], record["writer"], record["source"]
-        item.offsets.setflags(write=False)
-        item.text = str(record["text"], "utf-32-le", "surrogatepass")
+        text = codecs.utf_32_le_decode(record["text"], "surrogatepass")[0]  # `str` would look the codec up each time
+        item.__dict__ = {
+            "offsets": record["offsets"],
+            "text": text,
+            "writer": record["writer"],
+            "source": record["source"],
+        }
         return item
 
     def __iter__(self) -> Iterator[StrokeItem]:
         "Half of the fields are no part of an item, and cutting them up too would double its cost."
-        columns = self._store.columns
-        own: Columns = {
-            name: columns[name] for name in ("offsets", "text", "writer", "source", "meta") if name in columns
-        }
-        return map(self._item, Store(own, {}).records(self._rows))
+        return map(self._item, self._store.records(self._rows, ("offsets", "text", "writer", "source", "meta")))
 
     def default_groups(self) -> list[str] | None:
         "The writers, if there are several. A model predicts a hand that it has seen better than a stranger's."

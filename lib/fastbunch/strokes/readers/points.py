@@ -78,7 +78,7 @@ def _stroke(stroke: Any, is_by_axis: bool) -> Any:
         return list(zip(stroke["x"], stroke["y"], strict=True))
     if len(stroke) and isinstance(stroke[0], Mapping):
         return [(point["x"], point["y"]) for point in stroke]
-    return list(zip(stroke[0], stroke[1], strict=True)) if is_by_axis else [point[:2] for point in stroke]
+    return np.stack([stroke[0], stroke[1]], 1) if is_by_axis else [point[:2] for point in stroke]
 
 
 def _listed_strokes(ink: Any, is_by_axis: bool) -> Strokes:

@@ -16,6 +16,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ...core.data.finding import given_sources
+from ...core.data.metadata import meta_json
 from ...core.data.reading import read_items
 from ...core.data.store import Record, Store
 from ...core.io.context import ReadContext, StorageOptions
@@ -28,9 +29,9 @@ from ...core.io.sources import Source, as_source
 from ..ink import resample as resample_path
 from ..ink import to_path
 from ..item import StrokeItem
-from .formats import SUFFIXES, UNREAD_SUFFIXES, files_beside, samples_in
+from .formats import SUFFIXES, UNREAD_SUFFIXES, Pending, files_beside, samples_in
 from .hands import size_hands, sized_alone
-from .items import StrokeItemList, record_of, shape_of
+from .items import StrokeItemList, shape_of
 from .points import INK_FIELDS
 from .review import REVIEW_NAME, rejected_sources, review_places
 from .sizing import Sample, Scale, Sizing
@@ -39,24 +40,25 @@ from .sizing import Sample, Scale, Sizing
 _PARSER_VERSION = 3  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
 
+def _record(found: Pending, source: Source, sizing: Sizing, sizes_items: bool = False) -> Record:
+    sample = found.load()
+    meta = found.meta or meta_json(getattr(sample, "meta", {}))
+    if sizes_items and isinstance(sample, StrokeItem) and source.data is sample:
+        sample = Sample(to_path(sample.offsets), sample.text, sample.writer)
+    return {**sized_alone(found.name, sample, sizing, source.name), "split": found.split, "meta": meta}
+
+
 def _parse(sizing: Sizing, sizes_items: bool, review: str | None, source: Source, report: Report) -> Iterator[Record]:
     if source.name == review or os.path.basename(source.name) == REVIEW_NAME:
         return
     found = None
     for found in samples_in(source, report):
         try:
-            sample = found.load()
-            if sizes_items and isinstance(sample, StrokeItem) and source.data is sample:
-                unsized = Sample(to_path(sample.offsets), sample.text, sample.writer)
-                record = sized_alone(found.name, unsized, sizing, source.name)
-                record = {**record, "meta": record_of(found.name, sample)["meta"]}
-            else:
-                record = sized_alone(found.name, sample, sizing, source.name)
+            record = _record(found, source, sizing, sizes_items)
         except Exception as error:
             report.skip(found.name, cause(error))
         else:
-            meta = found.meta or record["meta"]
-            yield {**record, "split": found.split, "meta": meta, "signature": shape_of(record["offsets"])}
+            yield {**record, "signature": shape_of(record["offsets"])}
     if found is None and not report.skipped:
         raise DataError("the file holds no ink")
 
@@ -179,6 +181,7 @@ def read_strokes(
     errors: Errors = "warn",  # "raise" stops if anything would be skipped or mended
     limits: Limits | None = None,  # On the size of a file; those of `Limits()` if left out
     storage_options: StorageOptions = None,  # For fsspec, when the source is a URL
+    cache_limit: int | str | None = None,  # The most disk for a remote prepared set; a quarter of the free if left out
     executor: Any = None,  # A Dask `Client` or a `concurrent.futures.Executor` to parse on
     n_workers: int | None = None,  # Parsing processes; one for each core if left out
 ) -> StrokeItemList:
@@ -197,6 +200,7 @@ def read_strokes(
         recurse=recurse,
         limits=limits,
         storage_options=storage_options,
+        cache_limit=cache_limit,
         executor=executor,
         n_workers=n_workers,
     )
@@ -210,8 +214,9 @@ def read_samples(source: object, sizing: Sizing) -> list[StrokeItem]:
     report = given.context.report
     with naming(given.name):
         for found in samples_in(given, report, needs_transcript=False):
-            record = sized_alone(found.name if given.data is None else "", found.load(), sizing, given.name)
-            records.append({**record, "meta": found.meta or record["meta"]})
+            records.append(
+                {**_record(found, given, sizing), "source": found.name if given.data is None else "", "split": ""}
+            )
         if report.skipped or not records:
             raise DataError(report.skipped[0].reason if report.skipped else "the file holds no ink")
     items = size_hands(StrokeItemList.from_records(records), sizing)

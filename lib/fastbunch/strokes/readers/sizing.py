@@ -50,12 +50,7 @@ def _measure_line(path: np.ndarray, n_chars: int) -> Measure:
         raise DataError(f"there is too little ink for {n_chars} characters")
     return Measure(high - low, travel / (_POINTS_PER_CHAR * n_chars))
 
-# %% ../../../../nbs/api/strokes/readers/01_sizing.ipynb #b0256d86
-def _measure_figure(path: np.ndarray, n_chars: int) -> Measure:
-    width, height = np.ptp(path[:, :2], axis=0)
-    return Measure(max(height, width / n_chars) or HEIGHT, 2.0)
-
-# %% ../../../../nbs/api/strokes/readers/01_sizing.ipynb #dae99581
+# %% ../../../../nbs/api/strokes/readers/01_sizing.ipynb #c2f889e5
 @kernel
 def natural_step(path: np.ndarray) -> float:
     "A step for `path` `(n, 3)` that gives a letter about 20 points, and a stroke at most 400 on average."
@@ -75,8 +70,10 @@ def measure(sample: Sample) -> Measure:
     "The size and the step of `sample` by itself. Raises `DataError` if it cannot be writing."
     if not sample.text:
         return Measure(natural_step(sample.path) * HEIGHT / 2, 2.0)
-    is_figure = sample.kind == "figure" or len(sample.text) == 1
-    return (_measure_figure if is_figure else _measure_line)(sample.path, len(sample.text))
+    if sample.kind != "figure" and len(sample.text) > 1:
+        return _measure_line(sample.path, len(sample.text))
+    width, height = np.ptp(sample.path[:, 0]), np.ptp(sample.path[:, 1])
+    return Measure(max(height, width / len(sample.text)) or HEIGHT, 2.0)
 
 # %% ../../../../nbs/api/strokes/readers/01_sizing.ipynb #09567a51
 Scale = Literal["writer", "sample"]
