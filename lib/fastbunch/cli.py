@@ -123,7 +123,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         each.add_argument("--device", help="such as cpu or cuda:1; a GPU if there is one")
     for each in (train, check, prepare, evaluate):
         is_optional = each in (train, check)
-        text = "files, folders, archives, globs or URLs" + "; the built-in data if left out" * is_optional
+        text = "files, folders, archives, globs or URLs" + ("; the built-in data if left out" if is_optional else "")
         each.add_argument("source", nargs="*" if is_optional else "+", help=text)
         each.add_argument(
             "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, when a source is a URL"
@@ -169,17 +169,17 @@ def _check(items: Any, commands: ModuleType, arguments: argparse.Namespace) -> N
     for name, fact in facts.items():
         if isinstance(fact, dict):
             parts = [f"{key} {value}" for key, value in fact.items()]
-            fact = ", ".join(parts[:30]) + f" and {len(parts) - 30} more" * (len(parts) > 30)
+            fact = ", ".join(parts[:30]) + (f" and {len(parts) - 30} more" if len(parts) > 30 else "")
         print(printable(f"{name}: {fact}"))
     for name, found in sets.items():
         if found or name == "duplicates":
             print(
                 f"{name.replace('_', ' ')}: {sum(len(same) - 1 for same in found)}"
-                + " (--json lists all)" * (len(found) > 10)
+                + (" (--json lists all)" if len(found) > 10 else "")
             )
         for same in found[:10]:
             sign = " = " if name == "duplicates" else " ~ "
-            print(printable("  " + sign.join(same[:4]) + f"{sign}…" * (len(same) > 4)))
+            print(printable("  " + sign.join(same[:4]) + (f"{sign}…" if len(same) > 4 else "")))
     print(items.report)
 
 # %% ../../nbs/api/01_cli.ipynb #36cb7b2b
@@ -193,7 +193,8 @@ def _train(
     run = Run(pipeline, options["own"], **options["run"])
 
     def read_both() -> Any:
-        items, valid = read(), run.data_options["valid"]
+        items = read()
+        valid = run.data_options["valid"]
         if valid is not None and not names_split(valid, items):
             run.data_options["valid"] = read([valid])
         n_test = items.split_counts().get("test", 0)
@@ -241,11 +242,10 @@ def _prepare(
     from fastbunch.core.train.preparing import prepare
     from fastbunch.core.train.writing import Preparation
 
-    report, target = Report(), as_source(arguments.out, context=context)
-    reading, sources = (
-        {**options["read"], "errors": "warn"},
-        [as_source(each, context=context) for each in arguments.source],
-    )
+    report = Report()
+    target = as_source(arguments.out, context=context)
+    reading = {**options["read"], "errors": "warn"}
+    sources = [as_source(each, context=context) for each in arguments.source]
     if hasattr(commands, "find_work"):
         found = commands.find_work(sources, context, report, **reading)
     else:
@@ -289,7 +289,8 @@ def _evaluate(items: Any, learn: Any, arguments: argparse.Namespace) -> None:
     from fastbunch.core.train.commands import score
 
     split = arguments.split or next((name for name in ("test", "val") if name in items.split_counts()), None)
-    items = items.split(split) if split else items
+    if split:
+        items = items.split(split)
     facts = {"split": split, **score(learn, items)}
     if hasattr(commands := _commands(learn.pipeline), "n_scored"):
         facts["items"] = commands.n_scored(items)
@@ -327,14 +328,17 @@ def _run(argv: list[str]) -> None:
     if command not in subparsers:
         return _cache(parser.parse_args(argv).prune)  # Anything else prints the help, the version or an error
 
-    subparser, learn, takes_model = subparsers[command], None, command in ("evaluate", "predict")
+    subparser = subparsers[command]
+    learn = None
+    takes_model = command in ("evaluate", "predict")
     if takes_model and rest and not rest[0].startswith("-"):
         learn = _learner(rest[0], PIPELINES)
     pipeline = learn.pipeline if learn else next((word for word in rest if word in PIPELINES and not takes_model), None)
     if pipeline is None:
         subparser.parse_args(rest)
         subparser.error("name the pipeline or the model first")
-    commands, names = _commands(pipeline), flags_of(subparser, command, pipeline)
+    commands = _commands(pipeline)
+    names = flags_of(subparser, command, pipeline)
     arguments = subparser.parse_intermixed_args(rest)
     if command == "train" and arguments.resume:
         subparser.set_defaults(**_defaults_to_resume_with(pipeline, arguments.out))

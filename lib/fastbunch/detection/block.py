@@ -76,10 +76,11 @@ class DetectionBlock(DetectionOptions, Block):
         steps = {name: getattr(self, name) for name in ("mosaic", *AUGMENTING)}
         augment = AugmentDetection(augment=self.augment or True, **canvas, **steps)
         encode = EncodeDetection(vocab=self.vocab, **canvas)
+        painting = [] if self.augment is False else [PaintImages()]
         return {
             "type_tfms": ToDetectionItem(),
             "item_tfms": [encode] if self.augment is False else [augment, encode],
-            "batch_tfms": [PaintImages()] * (self.augment is not False) + [FloatImages()] * self.as_float,
+            "batch_tfms": [*painting, FloatImages()] if self.as_float else painting,
         }
 
 # %% ../../../nbs/api/detection/16_block.ipynb #fb74cd2f

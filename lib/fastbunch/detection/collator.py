@@ -83,14 +83,7 @@ def _moves_pixels(transform: Any) -> bool:
     return is_fastais or any(map(is_from_library, _with_wrapped(transform)))
 
 # %% ../../../nbs/api/detection/15_collator.ipynb #836de224
-_FOR_BOXES = (
-    "vocab",
-    "tile",
-    "balance",
-    "mosaic",
-    "flip_idx",
-    *EXTRAS.values(),
-)  # They mean nothing beside a target block
+_FOR_BOXES = ("vocab", "tile", "balance", "mosaic", "flip_idx", *EXTRAS.values())  # Idle beside a target block
 AUGMENTING = ("color", "zoom_out", "crop", "flip", "flip_vert", "max_rotate")
 
 
@@ -168,10 +161,11 @@ class DetectionCollator(DetectionOptions, Collator):
 
     def pack(self, items: Sequence[DetectionItem]) -> DetectionItemList:
         packed = pack_detection(items)
-        for item in items if self.block.rotated else ():
-            own = item.boxes if item.corners is None else hulls_of(item.corners)
-            if not np.allclose(clip_boxes(own, item.size)[0], clip_boxes(item.boxes, item.size)[0], atol=1):
-                raise DataError(f"{item}: its boxes have moved without its corners; use `replace(corners=...)`")
+        if self.block.rotated:
+            for item in items:
+                own = item.boxes if item.corners is None else hulls_of(item.corners)
+                if not np.allclose(clip_boxes(own, item.size)[0], clip_boxes(item.boxes, item.size)[0], atol=1):
+                    raise DataError(f"{item}: its boxes have moved without its corners; use `replace(corners=...)`")
         return packed
 
     def takes_labels(self, labels: tuple[Any, ...]) -> bool:
@@ -192,14 +186,16 @@ class DetectionCollator(DetectionOptions, Collator):
             advice = "in item_tfms, give torchvision's v2 transforms, albumentations' or a function of a DetectionItem"
             raise TypeError(f"{blind[0].name.partition(' --')[0]} does not know these boxes; {advice}")
         painting = AugmentDetection | EncodeDetection
-        for each in dropwhile(lambda each: not isinstance(each, painting), item_tfms) if self.tiling else ():
-            if not (isinstance(each, painting) and each.runs_on_packs):
-                raise TypeError(
-                    f"{each.name} would get shrunken photos, and not tiles; run it first, or pass tile=False"
-                )
+        if self.tiling:
+            for each in dropwhile(lambda each: not isinstance(each, painting), item_tfms):
+                if not (isinstance(each, painting) and each.runs_on_packs):
+                    raise TypeError(
+                        f"{each.name} would get shrunken photos, and not tiles; run it first, or pass tile=False"
+                    )
 
     def adapt(self, items: DetectionItemList) -> None:
-        encoder, augment = self.encoder, self.find(AugmentDetection)
+        encoder = self.encoder
+        augment = self.find(AugmentDetection)
         if self.role is Role.TARGET:
             reason = "its boxes belong to its own images, which it resizes and moves with them"
             raise ValueError(f"A DetectionBlock cannot be the target of another block: {reason}")
@@ -250,7 +246,8 @@ class DetectionCollator(DetectionOptions, Collator):
         if not self.alone:
             return
         self.most_objects = max(self.most_objects, most_objects(items, self.tiling))
-        report, named = Report(), {entry.source for entry in self.report.skipped}
+        report = Report()
+        named = {entry.source for entry in self.report.skipped}
         fate = "are not trained on" if parent is None else "count as missed"
         for name, count in items.class_counts().items():
             if name not in self.vocab and (source := f"class {name!r}") not in named:
@@ -270,7 +267,8 @@ class DetectionCollator(DetectionOptions, Collator):
     def same(self, before: DetectionItem, after: Any) -> bool:
         if not isinstance(after, DetectionItem) or not before.has_picture_of(after):
             return False
-        lists, arrays = ("names", "outlines", "flip_idx"), ("boxes", "crowd", "areas", "keypoints", "corners")
+        lists = ("names", "outlines", "flip_idx")
+        arrays = ("boxes", "crowd", "areas", "keypoints", "corners")
         return all(getattr(before, name) == getattr(after, name) for name in lists) and all(
             np.array_equal(getattr(before, name), getattr(after, name)) for name in arrays
         )
@@ -327,12 +325,14 @@ class DetectionCollator(DetectionOptions, Collator):
         return arrays | {"size": pack.scenes.items[slots].sizes, "window": pack.scenes.tiles.windows[slots]}  # type: ignore[union-attr]
 
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
-        pack, slots = epoch.tables, rows.slots.tolist()
+        pack = epoch.tables
+        slots = rows.slots.tolist()
         if self.tiling and epoch.run.training and self._from_libraries() and isinstance(pack, EncodedScenes):
             arrays = self._through_libraries(pack, slots, epoch.run)
         else:
             arrays = pack.arrays(slots, True) if self._paints_on_device(pack, epoch.run) else pack.arrays(slots)
-        arrays["index"], (inputs, targets) = epoch.indices(rows), self.fields()
+        arrays["index"] = epoch.indices(rows)
+        inputs, targets = self.fields()
         return tuple(arrays[name] for name in (*inputs, *targets))
 
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[DetectionItem, ...]:
@@ -346,7 +346,8 @@ class DetectionCollator(DetectionOptions, Collator):
             item = result_of(item, targets[0], shown, self.threshold)
             return item, item
         named = dict(zip(self.fields().targets, targets, strict=False))
-        item, is_real = self.encoder.decode((inputs[0], named["boxes"], named["labels"])), named["labels"] >= 0
+        item = self.encoder.decode((inputs[0], named["boxes"], named["labels"]))
+        is_real = named["labels"] >= 0
         if "angles" in named:
             item = item.replace(corners=turned_corners(named["boxes"], named["angles"], item.size)[is_real])
         if "masks" in named:

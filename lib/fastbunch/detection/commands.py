@@ -54,8 +54,10 @@ def train(
     "Train a detector, and draw what it finds."
     shape = parse_size(size) if size else None
     items = read_items()
-    flips = 0.5 * (flip and not items[0].source.startswith("synthetic-"))
-    augment = ("deim" if deim else True) if recipe else "flip"
+    flips = 0.5 if flip and not items[0].source.startswith("synthetic-") else 0.0
+    augment: bool | str = "deim" if deim else True
+    if not recipe:
+        augment = "flip"
     options = {"size": shape, "fit": fit, "augment": augment, "flip": flips, **run.data_options}
     options |= {"rotated": rotated, "flip_vert": 0.5 * flip_vert, "max_rotate": max_rotate}
     options["tile"] = False if tile == 0 else tile
@@ -79,7 +81,7 @@ def predict(
     out: str = ".",  # folder for the results, in COCO's format, and for the pictures
     threshold: float | None = None,  # the least score; if left out, the one that was best on validation
     draw: bool = False,  # also write each image with its boxes
-    export: Format | None = None,  # also write the images and boxes as a data set of this format, to correct by hand
+    export: Format | None = None,  # also write the images and boxes as a data set of this format, for a labelling tool
 ) -> list[Path | str]:
     "Find the objects in each image or folder of `inputs`."
     if not inputs:

@@ -17,7 +17,9 @@ from .readers import read_detection
 # %% ../../../nbs/api/detection/10_demo.ipynb #832f5096
 def _scene(digits: np.ndarray, values: np.ndarray, size: int, rng: np.random.Generator, source: str) -> DetectionItem:
     canvas = cv2.resize(rng.uniform(0, 110, (3, 3, 3)).astype(np.float32), (size, size))
-    is_taken, boxes, names = np.zeros((size, size), bool), [], []
+    is_taken = np.zeros((size, size), bool)
+    boxes = []
+    names = []
     for pick in rng.integers(len(digits), size=rng.integers(2, 7)):
         side = int(size * rng.uniform(0.18, 0.36))
         ink = cv2.resize(digits[pick], (side, side), interpolation=cv2.INTER_CUBIC).clip(0, 1)

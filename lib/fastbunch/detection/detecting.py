@@ -171,7 +171,9 @@ class Detector:
 
     def results(self, photos: Iterable[DetectionItem], threshold: float) -> Iterator[DetectionItem]:
         "Each of `photos` with what is found in it, in its own pixels."
-        photos, steps, encoder = iter(photos), users_steps(self.loader), self.loader.encoder
+        photos = iter(photos)
+        steps = users_steps(self.loader)
+        encoder = self.loader.encoder
         while some := list(islice(photos, 1 if self.loader.tiling else self.loader.bs)):
             seen, matrices = zip(*(traced(photo, steps, encoder) for photo in some), strict=True)
             for photo, found, matrix in zip(some, self._found(seen, threshold), matrices, strict=True):

@@ -42,11 +42,14 @@ def _class_colors(names: list[str], is_crowded: bool) -> dict[str, Any]:
 
 # %% ../../../nbs/api/detection/05_display.ipynb #49d4cfd7
 def _draw_masks(ax: Axes, item: Any, colors: list[Any]) -> None:
-    image, lines, line_colors = item.image.copy(), [], []
+    image = item.image.copy()
+    lines = []
+    line_colors = []
     for outline, color in zip(item.outlines or (), colors, strict=False):
         mask = draw_outline(outline, item.size)
         x, y, width, height = cv2.boundingRect(mask)
-        part, inside = image[y : y + height, x : x + width], mask[y : y + height, x : x + width] > 0
+        part = image[y : y + height, x : x + width]
+        inside = mask[y : y + height, x : x + width] > 0
         part[inside] = 0.7 * part[inside] + 0.3 * 255 * np.array(color[:3])
         for contour in cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]:
             lines.append(np.r_[contour[:, 0], contour[:1, 0]] + 0.5)

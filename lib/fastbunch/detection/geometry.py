@@ -44,8 +44,10 @@ def rectangles_of(corners: np.ndarray) -> np.ndarray:
     along, across = (second + third - first - fourth) / 2, (third + fourth - first - second) / 2
     areas = np.abs(along[:, 0] * across[:, 1] - along[:, 1] * across[:, 0])
     longer = np.where((np.hypot(*along.T) >= np.hypot(*across.T))[:, None], along, across)
-    lengths, angles = np.hypot(*longer.T), np.arctan2(longer[:, 1], longer[:, 0])
-    sides, quarters = np.c_[lengths, areas / lengths.clip(1e-12)], np.round(angles / (np.pi / 2))
+    lengths = np.hypot(*longer.T)
+    angles = np.arctan2(longer[:, 1], longer[:, 0])
+    sides = np.c_[lengths, areas / lengths.clip(1e-12)]
+    quarters = np.round(angles / (np.pi / 2))
     sides = np.where(quarters[:, None] % 2, sides[:, ::-1], sides)
     return np.c_[corners.mean(1), sides, angles - quarters * np.pi / 2]
 
@@ -79,10 +81,12 @@ def move_boxes(boxes: np.ndarray, matrices: np.ndarray, view: Sequence[float]) -
 
 def cut_rectangles(rectangles: np.ndarray, view: Sequence[float]) -> np.ndarray:
     "The rectangle around what is in `view` of each of `rectangles`, at the same angle. Its sides are 0 if nothing is."
-    corners, cut = corners_of(rectangles), rectangles.copy()
+    corners = corners_of(rectangles)
+    cut = rectangles.copy()
     if (is_cut := ((corners < view[:2]) | (corners > view[2:])).any((1, 2))).any():
         axes = _axes(rectangles[is_cut, 4])
         low, high = _extents_in_view(corners[is_cut], view, axes)
         low, high = (np.where(np.isfinite(end), end, 0) for end in (low, high))
-        cut[is_cut, :2], cut[is_cut, 2:4] = ((low + high)[:, None] / 2 @ axes)[:, 0], high - low
+        cut[is_cut, :2] = ((low + high)[:, None] / 2 @ axes)[:, 0]
+        cut[is_cut, 2:4] = high - low
     return cut

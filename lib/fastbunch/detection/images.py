@@ -79,13 +79,15 @@ def _flips(orientation: int) -> tuple[bool, bool]:
 def turn_pixels(pixels: np.ndarray, orientation: int) -> np.ndarray:
     "Stored `pixels`, upright."
     flip_x, flip_y = _flips(orientation)
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
     return np.ascontiguousarray(pixels[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
 
 
 def turn_points(points: np.ndarray, orientation: int, size: Size) -> np.ndarray:
     "Where `(x, y)` `points` of the stored pixels lie in the upright picture of `size`."
-    points = points[..., ::-1] if orientation > 4 else points
+    if orientation > 4:
+        points = points[..., ::-1]
     return np.where(_flips(orientation), np.subtract(size, points), points)
 
 # %% ../../../nbs/api/detection/01_images.ipynb #4884123b
@@ -126,8 +128,10 @@ ValueRange = tuple[float, float] | Literal["full"] | None  # Black and white; th
 def _scaled(values: np.ndarray, value_range: ValueRange, is_float: bool) -> Image.Image:
     value_range = value_range or range_of(values) or "full"
     values = np.nan_to_num(values, nan=-np.inf, neginf=-np.inf)
-    if value_range == "full":
-        value_range = 0, (1 if values.max() <= 1 else 255) if is_float else 65535
+    if value_range == "full" and is_float:
+        value_range = (0, 1) if values.max() <= 1 else (0, 255)
+    elif value_range == "full":
+        value_range = 0, 65535
     low, high = value_range
     return Image.fromarray(((values - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8))
 

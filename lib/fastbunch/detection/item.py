@@ -150,7 +150,8 @@ class DetectionItem(Item):
         self.flip_idx = tuple(map(int, flip_idx))
         if sorted(self.flip_idx) != list(range(len(self.flip_idx))):
             raise DataError(f"flip_idx must name each keypoint once, not {list(self.flip_idx)}")
-        self.image_id, self.split = Path(self.source).stem if image_id is None else image_id, split
+        self.image_id = Path(self.source).stem if image_id is None else image_id
+        self.split = split
 
     # A list hands out items without these two, so that a loader sees at a glance which ones a transform left alone.
 
@@ -217,7 +218,8 @@ class DetectionItem(Item):
 
     def _left_by(self, changes: dict[str, Any]) -> dict[str, Any]:
         "The objects that another number of boxes stands for: told by boxes that have not moved, or else by names."
-        boxes, names = np.reshape(changes["boxes"], (-1, 4)), [str(name) for name in changes.get("names", ())]
+        boxes = np.reshape(changes["boxes"], (-1, 4))
+        names = [str(name) for name in changes.get("names", ())]
         by_box = _places_among(self.boxes.tolist(), boxes.tolist())
         for rows in (by_box, _places_among(self.names, names)):
             if rows is not None and len(rows) == len(boxes):

@@ -127,7 +127,8 @@ class DetectionLearner(BunchLearner):
         try:
             super().fit(n_epoch, lr, wd, cbs, *args, **options)
         finally:
-            self._threshold = self._threshold if is_lr_search(self, L(cbs)) else None
+            if not is_lr_search(self, L(cbs)):
+                self._threshold = None
 
     def fine_tune(self, epochs: int, *args: Any, **options: Any) -> None:
         "As fastai's `fine_tune`, with default rates that suit the pretrained weights."
@@ -161,20 +162,25 @@ class DetectionLearner(BunchLearner):
         "A `DetectionItem` with `boxes` in the image's own pixels, `names` and `scores`; for several images, a list."
         check_probability("threshold", threshold or 0)
         check_choice("errors", errors, get_args(Errors))
-        context, results = ReadContext().updated(limits=limits, storage_options=storage_options), Detections()
-        photos, is_many, results.report = images, True, Report()
+        context = ReadContext().updated(limits=limits, storage_options=storage_options)
+        results = Detections()
+        photos = images
+        is_many = True
+        results.report = Report()
         if isinstance(images, list | tuple | L):
             photos = readable_photos(images, context, results.report)
         elif names_folder(images, context):
             photos = readable_photos([images], context, results.report)
         elif not isinstance(images, DetectionItemList):
-            photos, is_many = [as_photo(images, context)], False
+            photos = [as_photo(images, context)]
+            is_many = False
         announce(results.report, errors)
         least = self.threshold if threshold is None else threshold
         with self._detector(self.dls.valid, tta) as detector:
             results += detector.results(photos, least)
         for result, (image_id, _) in zip(results, identities(results), strict=True):
-            result.image_id = result.image_id if result.image_id == "" else image_id
+            if result.image_id != "":
+                result.image_id = image_id
         results.about = {"categories": self.dls.train.category_ids, "mirror": list(self.dls.train.encoder.mirror)}
         return results if is_many else results[0]
 
@@ -191,7 +197,9 @@ class DetectionLearner(BunchLearner):
 
     def tta(self, ds_idx: int = 1, dl: Any = None) -> tuple[Tensor, tuple[Tensor, ...]]:
         "The merged detections of each image and of its mirror image, as `(images, n, 6 or more)`, and the targets."
-        loader, found, batches = (self.dls[ds_idx] if dl is None else dl).new(shuffle=False, drop_last=False), [], []
+        loader = (self.dls[ds_idx] if dl is None else dl).new(shuffle=False, drop_last=False)
+        found = []
+        batches = []
         with self._detector(loader, tta=True) as detector:
             for images, *targets in loader:
                 found.append(detector.found_in(images))
@@ -327,7 +335,9 @@ class DetectionLearner(BunchLearner):
     ) -> None:
         "Draw the images with the most missed objects and false detections, each beside its truth."
         check_count("max_n", max_n)
-        least, n_classes, worst = self.threshold, len(self.dls.train.vocab), []
+        least = self.threshold
+        n_classes = len(self.dls.train.vocab)
+        worst = []
         with self._detector(self._loader(items)) as detector:
             for item, result, compared in detector.compared():
                 _, wrong, missed = tally(compared[""], np.array([least]), n_classes).sum((1, 2)).astype(int)
@@ -391,7 +401,8 @@ def _wrapped(model: Any, loader: Any) -> nn.Module:
 
 def _settings(model: nn.Module, loader: Any, given: set[str]) -> dict[str, Any]:
     "The defaults of `Learner` for `model`, whose options `given` the user has set."
-    (width, height), n_classes = loader.encoder.size, len(loader.vocab)
+    width, height = loader.encoder.size
+    n_classes = len(loader.vocab)
     if isinstance(model, GridNet | TransformersDetector | TorchvisionDetector):
         _check_parts(getattr(model, "parts", Parts()), loader.encoder, isinstance(model, TorchvisionDetector))
     if isinstance(model, TransformersDetector):

@@ -60,7 +60,8 @@ def _by_torchvision(transform: Any, sample: _Sample) -> _Sample:
 def _composed(transform: Any) -> Any:
     import albumentations  # type: ignore[import-untyped]
 
-    own, filters = copy.deepcopy(transform), {}
+    own = copy.deepcopy(transform)
+    filters = {}
     steps, chance = (own.transforms, own.p) if isinstance(own, albumentations.Compose) else ([own], 1)
     if isinstance(own, albumentations.Compose) and "bboxes" in own.processors:
         names = "min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio"
@@ -71,13 +72,15 @@ def _composed(transform: Any) -> Any:
 
 
 def _by_albumentations(transform: Any, sample: _Sample) -> _Sample:
-    seed, points = int(np.random.randint(2**31)), np.empty((0, 2)) if sample.points is None else sample.points
+    seed = int(np.random.randint(2**31))
+    points = np.empty((0, 2)) if sample.points is None else sample.points
     transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
     given = {"image": sample.image.copy(), "bboxes": sample.boxes, "keypoints": points.reshape(-1, 2)}
     result = transform(
         **given, numbers=sample.numbers.tolist(), **{} if sample.masks is None else {"masks": sample.masks}
     )
-    moved, numbers = np.asarray(result["keypoints"]), np.array(result["numbers"], int)
+    moved = np.asarray(result["keypoints"])
+    numbers = np.array(result["numbers"], int)
     if moved.size != points.size or (sample.masks is not None and len(set(numbers)) < len(numbers)):
         raise ValueError("it repeats objects, as a reflected border does, so their masks and points cannot follow")
     masks = None if sample.masks is None else np.asarray(result["masks"])[numbers]
@@ -116,10 +119,8 @@ class LibraryTransform(PackTransform):
     def __init__(self, transform: Any) -> None:
         super().__init__()
         self.is_torchvision = isinstance(transform, torch.nn.Module)
-        self.transform, self.title = (
-            transform if self.is_torchvision else _composed(transform),
-            type(transform).__name__,
-        )
+        self.transform = transform if self.is_torchvision else _composed(transform)
+        self.title = type(transform).__name__
 
     @property
     def name(self) -> str:
@@ -143,7 +144,9 @@ class LibraryTransform(PackTransform):
     def _sample_of(self, item: DetectionItem) -> _Sample:
         with naming(item.source or "<image>"):
             image = load_pixels(content_of(item.picture, item.context), None, self.value_range)
-        masks, points, n = item.masks, None, len(item.names)
+        masks = item.masks
+        points = None
+        n = len(item.names)
         if n and (item.corners is not None or item.keypoints is not None):
             corners = box_corners(item.boxes) if item.corners is None else item.corners
             keypoints = np.empty((n, 0, 2)) if item.keypoints is None else item.keypoints[..., :2]

@@ -27,7 +27,8 @@ from .item import DetectionItem, Origin, Truth
 from .similar import SIDE, Candidates, signature_of, similar_pairs
 
 # %% ../../../nbs/api/detection/08_lists.ipynb #c832247d
-_NO_BYTES, _NO_CORNERS = np.empty(0, np.uint8), np.empty((0, 4, 2), np.float32)
+_NO_BYTES = np.empty(0, np.uint8)
+_NO_CORNERS = np.empty((0, 4, 2), np.float32)
 
 
 def picture_fields(picture: Picture) -> dict[str, Any]:
@@ -118,7 +119,8 @@ def _value_ranges(items: "DetectionItemList") -> Iterator[Columns]:
 class DetectionItemList(ItemList[DetectionItem]):
     "Annotated images, packed. Indexing gives a `DetectionItem`."
 
-    kind, vocabulary_fields = "detection", ("labels",)
+    kind = "detection"
+    vocabulary_fields = ("labels",)
     # A saved list holds the files, whose digests are already the keys. Those also decide the range of values.
     _location_fields = "source", "file", "value_range"
 
@@ -266,7 +268,9 @@ class DetectionItemList(ItemList[DetectionItem]):
 
     def to_item(self, record: Record) -> DetectionItem:
         "The record was checked when it was packed, so the item takes its read-only arrays as they are."
-        item, classes, n_boxes = DetectionItem.__new__(DetectionItem), self.classes, len(record["boxes"])
+        item = DetectionItem.__new__(DetectionItem)
+        classes = self.classes
+        n_boxes = len(record["boxes"])
         vars(item).update(
             picture=picture_of(record),
             context=self._store.context,

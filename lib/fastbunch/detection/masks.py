@@ -27,7 +27,8 @@ def _runs(text: str) -> list[int]:
     for code in (byte - 48 for byte in text.encode()):
         if not 0 <= code < 64 or shift > 30:
             return [-1]
-        value, shift = value | (code & 31) << shift, shift + 5
+        value = value | (code & 31) << shift
+        shift = shift + 5
         if not code & 32:
             runs.append(value - (1 << shift if code & 16 else 0) + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
@@ -42,8 +43,10 @@ def as_outline(mask: Any) -> Outline:
         return None
     try:
         if isinstance(mask, dict):
-            (height, width), counts = map(int, mask["size"]), mask["counts"]
-            counts = counts.decode() if isinstance(counts, bytes) else counts
+            height, width = map(int, mask["size"])
+            counts = mask["counts"]
+            if isinstance(counts, bytes):
+                counts = counts.decode()
             runs = _runs(counts) if isinstance(counts, str) else [int(run) for run in counts]
             is_sound = min(height, width) > 0 and min(runs) >= 0 and sum(runs) == height * width
         else:
@@ -84,14 +87,16 @@ def cut_outline(outline: Outline, size: Size, window: Sequence[int]) -> Outline:
     if not isinstance(outline, dict):
         return outline and [(np.reshape(each, (-1, 2)) - [left, top]).ravel().tolist() for each in outline]
     whole = _unrolled(outline) if outline["size"] == [size[1], size[0]] else draw_outline(outline, size)
-    part, mask = whole[top:bottom, left:right], np.zeros((bottom - top, right - left), np.uint8)
+    part = whole[top:bottom, left:right]
+    mask = np.zeros((bottom - top, right - left), np.uint8)
     mask[: part.shape[0], : part.shape[1]] = part
     return as_outline(mask)
 
 # %% ../../../nbs/api/detection/03_masks.ipynb #d6fce02c
 def placed_runs(pixels: np.ndarray, size: Size) -> dict[str, Any]:
     "The outline of the `(n, 2)` `pixels`, each an x and a y, in a picture of `size`. What sticks out is lost."
-    (width, height), is_inside = size, ((pixels >= 0) & (pixels < size)).all(1)
+    width, height = size
+    is_inside = ((pixels >= 0) & (pixels < size)).all(1)
     places = np.unique(pixels[is_inside] @ [height, 1])  # COCO counts down the columns
     ends = np.setxor1d(places, places + 1, assume_unique=True)
     runs = np.diff([0, *ends[ends < width * height], width * height]).tolist()

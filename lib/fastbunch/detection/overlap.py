@@ -18,11 +18,13 @@ def areas_of(corners: np.ndarray) -> np.ndarray:
 
 def polygon_overlaps(first: np.ndarray, second: np.ndarray, least: float = 0) -> np.ndarray:
     "`(n, m)`: the areas that `(n, 4, 2)` convex shapes share with `(m, 4, 2)`; maybe 0 if below `least` of the larger."
-    ours, theirs = areas_of(first)[:, None], areas_of(second)
+    ours = areas_of(first)[:, None]
+    theirs = areas_of(second)
     sides = np.minimum(first.max(1)[:, None], second.max(1)) - np.maximum(first.min(1)[:, None], second.min(1))
     most = np.minimum(sides.clip(0).prod(2), np.minimum(ours, theirs))
     rows, columns = np.nonzero(most > least * np.maximum(ours, theirs))
-    centres, units = second[columns].mean(1, keepdims=True), theirs[columns, None, None] ** 0.5 / 1000
+    centres = second[columns].mean(1, keepdims=True)
+    units = theirs[columns, None, None] ** 0.5 / 1000
     fixed = ((first[rows] - centres) / units).astype(np.float32)
     grown = ((second[columns] - centres) / units * 1.0001).astype(np.float32)
     shared = np.zeros(most.shape)
@@ -33,5 +35,6 @@ def polygon_overlaps(first: np.ndarray, second: np.ndarray, least: float = 0) ->
 
 def ious(first: np.ndarray, second: np.ndarray, is_crowd: np.ndarray | bool = False, least: float = 0) -> np.ndarray:
     "`(n, m)`: the shared area over the union; as in COCO, over that of the first alone where the second `is_crowd`."
-    shared, own = polygon_overlaps(first, second, least), areas_of(first)[:, None]
+    shared = polygon_overlaps(first, second, least)
+    own = areas_of(first)[:, None]
     return shared / np.where(is_crowd, own, own + areas_of(second) - shared).clip(1e-12)

@@ -93,7 +93,8 @@ class _Reading:
         self.images: str | None = folder.name if folder else None
         self.context = folder.context if folder else context
         is_shared_out = bool(given) and all(each.is_found for each in given)  # The sources then have their rows
-        self.metadata, self.report = False if is_shared_out else metadata, Report()
+        self.metadata = False if is_shared_out else metadata
+        self.report = Report()
         self._tables: list[Source] = []  # Those that were found
         self._found_nothing: list[Entry] = []  # What finding has said of folders and archives
         self.folders = Folders(self.context, self.report)
@@ -103,7 +104,8 @@ class _Reading:
 
     def parsed(self, list_type: type[ItemList], source: object, found: list[Found], key: object = None) -> Store:
         "The records of `found`, in the cache's entry for `source` and `key`."
-        parser, key = partial(parse, box_format=self.box_format), [_PARSER_VERSION, self.box_format, key]
+        parser = partial(parse, box_format=self.box_format)
+        key = [_PARSER_VERSION, self.box_format, key]
         options: dict[str, Any] = {"recurse": self.recurse, "n_workers": self.n_workers, "own_limits": OWN_LIMITS}
         try:
             with warnings.catch_warnings():
@@ -165,7 +167,8 @@ class _Reading:
         "`pairs` with what a table of metadata says of their images. A table that holds boxes is none."
         if self.metadata is False or not pairs:
             return pairs
-        paths, with_boxes = [pair.match.path for pair in pairs], {pair.file for pair in pairs}
+        paths = [pair.match.path for pair in pairs]
+        with_boxes = {pair.file for pair in pairs}
         skipped = {entry.source for entry in self.report.skipped}
         beside = [each for each in self._tables if each.name in skipped - with_boxes]
         given = None if self.metadata is None else as_source(self.metadata, context=self.context)
@@ -179,7 +182,8 @@ class _Reading:
 
     def task(self, pair: Pair) -> Found:
         "The work of checking one image."
-        status, entry = self.folders.status(pair.match.path), pair.entry.encode()
+        status = self.folders.status(pair.match.path)
+        entry = pair.entry.encode()
         stamp = f"{status and status.stamp} {hashlib.blake2b(entry, digest_size=12).hexdigest()}"
         source = Source(pair.match.path, Task(entry), pair.split, is_found=True, meta=pair.meta, context=self.context)
         return Found(source, status.size if status else 0, stamp)
@@ -187,14 +191,17 @@ class _Reading:
     def declared(self, annotations: Store) -> dict[str, Any]:
         "The ids of the classes and the keypoints' pairing and names, from the first file that gives each."
         categories: dict[str, Any] = {}
-        mirror, skeleton = list[int](), dict[str, Any]()
-        for row in np.flatnonzero(np.diff(annotations.columns["source_about"].offsets)) if len(annotations) else ():
-            about = json.loads(annotations.field("source_about", row))
-            file = json.loads(annotations.field("source_where", row))[0]
-            mirror, skeleton = mirror or about["mirror"], skeleton or about.get("skeleton", {})
-            for name, number in about["categories"].items():
-                if (first := categories.setdefault(name, number)) != number:
-                    self.report.repair(file, f"{name!r} has the id {number} here; results use the earlier {first}")
+        mirror: list[int] = []
+        skeleton: dict[str, Any] = {}
+        if len(annotations):
+            for row in np.flatnonzero(np.diff(annotations.columns["source_about"].offsets)):
+                about = json.loads(annotations.field("source_about", row))
+                file = json.loads(annotations.field("source_where", row))[0]
+                mirror = mirror or about["mirror"]
+                skeleton = skeleton or about.get("skeleton", {})
+                for name, number in about["categories"].items():
+                    if (first := categories.setdefault(name, number)) != number:
+                        self.report.repair(file, f"{name!r} has the id {number} here; results use the earlier {first}")
         return {"categories": categories, "mirror": mirror, "skeleton": skeleton}
 
 # %% ../../../nbs/api/detection/09_readers.ipynb #a501f6a0
@@ -203,7 +210,8 @@ _Picks = list[tuple[Store, int]]  # Finished records, by their store and row
 
 def _chunks(picks: _Picks, classes: dict[str, int]) -> Iterator[Columns]:
     for (store, _), some in groupby(enumerate(picks), lambda each: (each[1][0], each[0] // 256)):
-        rows, labels = [row for _, (_, row) in some], []
+        rows = [row for _, (_, row) in some]
+        labels = []
         for row in rows:
             numbers = [
                 classes.setdefault(name, len(classes)) for name in json.loads(store.field("source_classes", row))
@@ -224,8 +232,10 @@ def _without_leaks(picks: _Picks, report: Report) -> _Picks:
 
 
 def _read(reading: _Reading) -> DetectionItemList:
-    annotations, report = reading.annotations(reading.find()), reading.report
-    pairs, entry = reading.pairs(annotations), annotations.origin and os.path.dirname(annotations.origin[0])
+    annotations = reading.annotations(reading.find())
+    report = reading.report
+    pairs = reading.pairs(annotations)
+    entry = annotations.origin and os.path.dirname(annotations.origin[0])
     key = [entry or digest([pair.match.path for pair in pairs]), reading.images]
     about = Source(f"the images of {reading.given[0].name if reading.given else ''}", context=reading.context)
     images = reading.parsed(_Images, about, [reading.task(pair) for pair in pairs], key)
@@ -301,7 +311,10 @@ def read_detection(
         raise ValueError(
             f"{given[0].name} is already read, with its metadata; give `metadata=` when the files are read"
         )
-    items = _read(reading) if finished is None else finished if finished.stream else _whole(finished)
+    if finished is None:
+        items = _read(reading)
+    else:
+        items = finished if finished.stream else _whole(finished)
     if not len(items) and len(given) == 1 and given[0].data is None and given[0].suffix in TABLES and metadata is None:
         items = _listed_by(given[0], reading) or items
     return announced(items, errors)

@@ -64,7 +64,9 @@ def _outline(lattice: np.ndarray, box: list[float], size: Size) -> dict[str, Any
 def result_of(item: DetectionItem, detections: np.ndarray, encoder: EncodeDetection, threshold: float) -> DetectionItem:
     "`item` with the `detections` of the input that `encoder` made of it, in place of its own objects."
     rows, columns = usable(detections, threshold), Columns.of(detections.shape[1], encoder.n_keypoints)
-    points, lattices, keypoints = rows[:, columns.keypoints], rows[:, columns.mask], None
+    points = rows[:, columns.keypoints]
+    lattices = rows[:, columns.mask]
+    keypoints = None
     if points.shape[1]:
         keypoints = points.reshape(-1, encoder.n_keypoints, 3).astype(float)
         keypoints[..., :2] = encoder.to_pixels(keypoints[..., :2] * encoder.size, item.size).clip(0, item.size)
@@ -92,7 +94,8 @@ def identities(items: Sequence[DetectionItem]) -> list[tuple[Any, Any]]:
         for own, item in zip(ids, items, strict=True)
         if n_files[own] > 1
     ]
-    n_shared, named = len(os.path.commonprefix(folders)), list[Any]()
+    n_shared = len(os.path.commonprefix(folders))
+    named: list[Any] = []
     for own, item in zip(ids, items, strict=True):
         parts = item.source.replace(os.sep, "/").split("/")
         if n_files[own] > 1:

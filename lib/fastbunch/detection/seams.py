@@ -77,7 +77,8 @@ def _joined(rectangles: np.ndarray, weights: np.ndarray, interiors: np.ndarray) 
     corners = box_corners(sides) @ axes
     middles = (corners + np.roll(corners, 1, 1)) / 2  # Of the left, top, right and bottom side
     votes = weights[:, None] * ((middles > interiors[:, None, :2]) & (middles < interiors[:, None, 2:])).all(2)
-    outermost, totals = np.r_[sides[:, :2].min(0), sides[:, 2:].max(0)], votes.sum(0)
+    outermost = np.r_[sides[:, :2].min(0), sides[:, 2:].max(0)]
+    totals = votes.sum(0)
     box = np.divide((votes * sides).sum(0), totals, out=outermost, where=totals > 0)
     return np.r_[(box[:2] + box[2:]) / 2 @ axes, np.abs(box[2:] - box[:2]), angle]
 
@@ -101,7 +102,8 @@ def _pieces_of(tiles: Sequence[Tile], interiors: np.ndarray, size: Size) -> _Pie
         boxes, has_area = clip_boxes(found.boxes + [*window[:2], *window[:2]], size)
         (kept,) = (has_area & _is_needed(boxes, number, interiors)).nonzero()
         corners = box_corners(boxes) if found.corners is None else found.corners + window[:2]
-        scores, names = np.asarray(found.scores)[kept], np.array(found.names, object)[kept]
+        scores = np.asarray(found.scores)[kept]
+        names = np.array(found.names, object)[kept]
         parts.append((np.full(len(kept), number), kept, rectangles_of(corners[kept]), scores, names))
     return _Pieces(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -115,23 +117,24 @@ def stitched(
 ) -> DetectionItem:
     "`photo` with the objects that were found in its `tiles`, the surest first."
     tiles = sorted(tiles, key=lambda tile: tuple(tile.window))
-    windows, first = np.array([tile.window for tile in tiles]), tiles[0].found
+    windows = np.array([tile.window for tile in tiles])
+    first = tiles[0].found
     pieces = _pieces_of(tiles, interiors := _interiors(windows, photo.size), photo.size)
-    links, n = np.array(list(_links(pieces, windows, multi_label)), int).reshape(-1, 2), len(pieces.owners)
+    links = np.array(list(_links(pieces, windows, multi_label)), int).reshape(-1, 2)
+    n = len(pieces.owners)
     labels = connected_components(coo_array((np.ones(len(links)), links.T), (n, n)), directed=False)[1] if n else []
     by_object: dict[int, list[int]] = {}
     for piece in np.argsort(-pieces.scores, kind="stable").tolist():
         by_object.setdefault(labels[piece], []).append(piece)
     groups = [group for group in by_object.values() if pieces.scores[group[0]] >= threshold][:most]
     surest = [group[0] for group in groups]
-    rectangles, weights = pieces.rectangles[surest], pieces.scores**2 * pieces.rectangles[:, 2:4].prod(1)
+    rectangles = pieces.rectangles[surest]
+    weights = pieces.scores**2 * pieces.rectangles[:, 2:4].prod(1)
     for number, group in enumerate(groups):
         if len(group) > 1:
             rectangles[number] = _joined(pieces.rectangles[group], weights[group], interiors[pieces.owners[group]])
-    corners, parts = (
-        corners_of(rectangles),
-        [[(tiles[pieces.owners[i]], pieces.places[i]) for i in each] for each in groups],
-    )
+    corners = corners_of(rectangles)
+    parts = [[(tiles[pieces.owners[i]], pieces.places[i]) for i in each] for each in groups]
     keypoints = None if first.keypoints is None else np.array([_surest_keypoints(each) for each in parts])
     result = photo.replace(
         boxes=clip_boxes(hulls_of(corners), photo.size)[0],

@@ -77,7 +77,8 @@ class _Rule(NamedTuple):
     mirrors: np.ndarray
 
 
-_EDITED_COPY, _NEXT_FRAME = _Rule(0.1, 0.9, _MIRRORS), _Rule(0.4, 0.3, _MIRRORS[:1])
+_EDITED_COPY = _Rule(0.1, 0.9, _MIRRORS)
+_NEXT_FRAME = _Rule(0.4, 0.3, _MIRRORS[:1])
 
 
 class Candidates(NamedTuple):
@@ -129,7 +130,8 @@ def similar_pairs(images: Candidates) -> np.ndarray:
     usual = _usual_distances(signatures)
     parts = [path.replace("\\", "/").rpartition("/") for path in images.paths]
     folders, names = [each[0] for each in parts], [each[2] for each in parts]
-    frames, found = np.array(list(_neighbours(folders, names)), np.int64).reshape(-1, 2), []
+    frames = np.array(list(_neighbours(folders, names)), np.int64).reshape(-1, 2)
+    found = []
     frames = frames[(images.sizes[frames[:, 0]] == images.sizes[frames[:, 1]]).all(1)]
     for pairs, rule in (_by_hashes(signatures), _EDITED_COPY), (frames, _NEXT_FRAME):
         pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)

@@ -84,7 +84,8 @@ def _of_targets(row: Tensors, unknown: Sequence[str], collator: Any) -> Detectio
 
 def scored_items(loader: Any, tensors: Tensors) -> list[DetectionItem]:
     "What each row of a batch is scored against. Of its `tensors`, a loader that `is_fast` needs only the index."
-    indices, items = tensors["index"].tolist(), []
+    indices = tensors["index"].tolist()
+    items = []
     if loader.is_fast:
         return list(loader.lists[0][indices])
     targets = {name: part.cpu().numpy() for name, part in tensors.items() if name != "images"}
@@ -166,7 +167,8 @@ def _probed(step: Any, photo: DetectionItem, n: int, classes: Sequence[str]) -> 
     if len(numbers) < 4:
         return None
     is_uncut = ((moved.boxes[:, :2] > 0) & (moved.boxes[:, 2:] < moved.size)).all(1)
-    before, after = centres[numbers[is_uncut]], (moved.boxes[is_uncut, :2] + moved.boxes[is_uncut, 2:]) / 2
+    before = centres[numbers[is_uncut]]
+    after = (moved.boxes[is_uncut, :2] + moved.boxes[is_uncut, 2:]) / 2
     matrix, _, rank, _ = np.linalg.lstsq(np.c_[before, np.ones(len(before))], after)
     if len(before) < 4 or rank < 3 or np.abs(before @ matrix[:2] + matrix[2] - after).max() > 1.5:
         return None
@@ -206,8 +208,10 @@ def moved_back(found: DetectionItem, matrix: np.ndarray, photo: DetectionItem, m
         result = photo.replace(**{name: getattr(found, name) for name in _OF_OBJECTS}, masks=None)
         result.written, result.outlines = None, found.outlines
         return result
-    back, keypoints = np.linalg.inv(matrix).round(9), found.keypoints
-    boxes, corners = move_boxes(found.boxes, back, (0, 0, *photo.size)), None
+    back = np.linalg.inv(matrix).round(9)
+    keypoints = found.keypoints
+    boxes = move_boxes(found.boxes, back, (0, 0, *photo.size))
+    corners = None
     if found.corners is not None:
         corners = corners_of(rectangles_of(move_points(found.corners, back)))
         boxes = clip_boxes(hulls_of(corners), photo.size)[0]

@@ -68,7 +68,8 @@ class _Painting(PackTransform):
     def __init__(self, size: Any, fit: Fit | None, fill: Fill, value_range: ValueRange) -> None:
         check_choice("fit", fit, (None, *get_args(Fit)))
         super().__init__()
-        self.size, self.fit = None if size is None else as_size(size), fit
+        self.size = None if size is None else as_size(size)
+        self.fit = fit
         self.fill, self.value_range = as_fill(fill), as_value_range(value_range)
 
     def adapt(self, items: DetectionItemList, collator: Any) -> None:
@@ -122,12 +123,11 @@ class AugmentDetection(_Painting):
         flip_idx: Sequence[int] = (),  # Which keypoint each one becomes in a mirror; the data's if left out
     ) -> None:
         check_choice("augment", augment, get_args(Augment))
-        Recipe(
-            mosaic, color, zoom_out, crop, flip, flip_vert=flip_vert, max_rotate=max_rotate
-        )  # Refuses what is no probability
+        Recipe(mosaic, color, zoom_out, crop, flip, flip_vert=flip_vert, max_rotate=max_rotate)  # Checks their ranges
         super().__init__(size, fit, fill, value_range)
         self.partners = partners if isinstance(partners, DetectionItemList) else pack_detection(partners)
-        self.augment, self.flip_idx = augment, list(flip_idx)
+        self.augment = augment
+        self.flip_idx = list(flip_idx)
         self.mosaic, self.color, self.zoom_out, self.crop, self.flip = mosaic, color, zoom_out, crop, flip
         self.flip_vert, self.max_rotate = flip_vert, max_rotate
 
@@ -145,7 +145,8 @@ class AugmentDetection(_Painting):
             if len(self.partners):
                 raise ValueError("In a DataBlock a mosaic's partners are the training items, so leave `partners` out")
             self.moves_keypoints, self.makes_mosaics = collator.block.keypoints, collator.alone
-            self.flip_idx, self.rotated = self.flip_idx or list(collator.block.flip_idx), collator.block.rotated
+            self.flip_idx = self.flip_idx or list(collator.block.flip_idx)
+            self.rotated = collator.block.rotated
         super().adapt(items, collator)
 
     def can_flip(
@@ -158,7 +159,8 @@ class AugmentDetection(_Painting):
     def encodes_pack(self, pack: DetectionItemList, run: Pass) -> Scenes:
         if not isinstance(pack, DetectionItemList):
             raise ValueError("AugmentDetection must run only once, and before EncodeDetection")
-        recipe, partners = self.recipe, self.partners if len(self.partners) else pack
+        recipe = self.recipe
+        partners = self.partners if len(self.partners) else pack
         off: dict[str, Any] = dict.fromkeys(self.paused, 0)
         if partners is pack and len(pack) == 1:
             off["mosaic"] = 0
@@ -241,7 +243,8 @@ class EncodeDetection(_Painting):
         if not isinstance(sample, Encoded) and (len(sample) != 3 or getattr(sample[0], "ndim", 0) != 3):
             return tuple(map(self.decode, sample))
         image, boxes, labels = map(np.asarray, sample)
-        corners, is_real = to_corners(boxes, (image.shape[2], image.shape[1])), labels >= 0
+        corners = to_corners(boxes, (image.shape[2], image.shape[1]))
+        is_real = labels >= 0
         item = DetectionItem(image.transpose(1, 2, 0), corners[is_real], [self.vocab[i] for i in labels[is_real]])
         angles = getattr(sample, "others", {}).get("angles")
         return item if angles is None else item.replace(corners=turned_corners(boxes, angles, item.size)[is_real])

@@ -119,7 +119,8 @@ def _find_columns(head: list[_Lines], tags: Column) -> _Columns:
 def _in_columns(source: Source, tags: Column, report: Report) -> Iterator[tuple[int, dict[str, Any]]]:
     sentences = _sentences(source)
     head = list(islice(sentences, 50))
-    columns, document = _find_columns(head, tags), None
+    columns = _find_columns(head, tags)
+    document = None
     for number, comments, rows, has_tabs in chain(head, sentences):
         if any(re.match(r"-DOCSTART-|#\s*newdoc", line) for line in comments):
             document = f"{source.name.rpartition('/')[2]}#{number}"

@@ -99,9 +99,12 @@ def draw_text(
     points = Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + corner
     ax.add_patch(Rectangle((0, 0), 1, 1, transform=ax.transAxes, color="0.97"))
     for row, line in enumerate(shown):
-        x, y, runs = 0.0, -(row + 1) * 1.35 * fontsize, _runs(line)
+        x = 0.0
+        y = -(row + 1) * 1.35 * fontsize
+        runs = _runs(line)
         if is_right_to_left:
-            x, runs = (n_columns - _width("".join(char for char, _ in line))) * 0.602 * fontsize, _from_the_right(runs)
+            x = (n_columns - _width("".join(char for char, _ in line))) * 0.602 * fontsize
+            runs = _from_the_right(runs)
         for text, colour, font in runs:
             step = _width(text) * 0.602 * fontsize
             if colour is not None:

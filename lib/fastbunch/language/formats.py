@@ -65,7 +65,8 @@ def split_text(text: str, unit: Unit) -> Iterator[tuple[int | None, str]]:
         return
     line, seen = 1, 0
     for match in re.finditer(r".+" if unit == "line" else r".++(?:\n.++)*+", text):
-        line, seen = line + text.count("\n", seen, match.start()), match.start()
+        line = line + text.count("\n", seen, match.start())
+        seen = match.start()
         yield line, match[0]
 
 # %% ../../../nbs/api/language/03_formats.ipynb #33cb7b32
@@ -76,14 +77,18 @@ def _split_blocks(blocks: Iterable[str], unit: Unit | None, limits: Limits) -> I
     held: list[str] = []  # The parts of the latest document
     first, next_line, n_lines, n_held, is_list = 0, 0, 0, 0, False
     for block in blocks:
-        n_before, n_lines, documents = n_lines, n_lines + block.count("\n"), split_text(block, unit or "paragraph")
+        n_before = n_lines
+        n_lines = n_lines + block.count("\n")
+        documents = split_text(block, unit or "paragraph")
         del block  # A line can be as large as a file
         for line, text in documents:
             line = n_before + (line or 0)
             if unit == "line" or line != next_line:
                 yield from _documents(first, held, unit)
                 held, n_held, is_list = [], 0, False
-            first, next_line = first if held else line, line + text.count("\n") + 1
+            if not held:
+                first = line
+            next_line = line + text.count("\n") + 1
             held.append(text)
             n_held += len(text)
             if is_list := is_list or (unit is None and next_line - first >= _MOST_LINES):
@@ -153,7 +158,8 @@ def _table(source: Source, column: str | None, report: Report) -> Iterator[Docum
     def needed(names: list[Any]) -> list[Any]:
         return list({choose_column(names, column): 0} | {name: 0 for name in names if column_name(name) == "split"})
 
-    wanted, header = USUAL_COLUMNS if column is None else [column_name(column)], list[str]()
+    wanted = USUAL_COLUMNS if column is None else [column_name(column)]
+    header: list[str] = []
     records = read_records(
         source, report, wanted=wanted, choose=lambda names: [*needed(names), PLAIN], on_header=header.append
     )

@@ -31,9 +31,10 @@ def check_ids(ids: Any) -> np.ndarray:
 
 def check_range(ids: np.ndarray) -> np.ndarray:
     "`ids`, if a tokenizer could have made them."
-    for extreme in (int(ids.min()), int(ids.max())) if ids.size else ():
-        if not 0 <= extreme < 2**31:
-            raise DataError(f"{extreme} is not a token id")
+    if ids.size:
+        for extreme in (int(ids.min()), int(ids.max())):
+            if not 0 <= extreme < 2**31:
+                raise DataError(f"{extreme} is not a token id")
     return ids
 
 # %% ../../../nbs/api/language/01_item.ipynb #58764057
@@ -109,7 +110,8 @@ class SplitText(TextItem):
         if isinstance(words, str) or not all(isinstance(word, str) for word in words):
             raise TypeError(f"words must be a list of strings, not {words!r:.60}")
         self.words = [str(word).encode("utf-16", "surrogatepass").decode("utf-16", "replace") for word in words]
-        self.source, self.tag_names = source, None if tag_names is None else list(tag_names)
+        self.source = source
+        self.tag_names = None if tag_names is None else list(tag_names)
         tags = tags.tolist() if hasattr(tags, "tolist") else tags  # type: ignore[union-attr]
         self.tags = None if tags is None else [_tag_name(tag, self.tag_names) for tag in tags]
         if self.tags is not None and len(self.tags) != len(self.words):
@@ -125,7 +127,7 @@ class SplitText(TextItem):
         "What `show` draws: each word with its tag in blue, unless that is O for outside. A bar stands for no tag."
         parts: list[Part] = []
         for word, tag in zip(self.words, self.tags or [""] * len(self.words), strict=True):
-            mark = "|" if not tag else "" if tag == "O" else f"/{tag}"
+            mark = {"": "|", "O": ""}.get(tag or "", f"/{tag}")
             parts += [(word, None), (mark, "#cfe3f7"), (" ", None)]
         return parts
 

@@ -109,11 +109,14 @@ class EntityF1(PooledMetric):
     name = "entity_f1"
 
     def accumulate(self, learn: Learner) -> None:
-        guessed, true = _array(learn.pred.argmax(-1)), _array(learn.yb[0])
-        numbers, goes_on = len(self.rows) + np.arange(len(true)), np.zeros(len(true), bool)
+        guessed = _array(learn.pred.argmax(-1))
+        true = _array(learn.yb[0])
+        numbers = len(self.rows) + np.arange(len(true))
+        goes_on = np.zeros(len(true), bool)
         if isinstance(learn.dl, PlannedDL):
             rows = learn.dl.latest_rows()
-            numbers, goes_on = rows.numbers, rows.offsets > 0
+            numbers = rows.numbers
+            goes_on = rows.offsets > 0
             if (word_numbers := learn.dl.named(learn.xb).get("word_numbers")) is not None:  # Patches run either way
                 order = _array(word_numbers).argsort(1)
                 guessed, true = (np.take_along_axis(side, order, 1) for side in (guessed, true))

@@ -61,11 +61,9 @@ def text_record(item: TextItem, source: str) -> Record:
         return {"source": source, "keys": content_keys(ids), "text": "", "ids": ids}
     key = hashlib.blake2b(digest_size=8)
     for number, piece in enumerate(pieces_of(item.text)):
-        key.update(
-            (" " * (number > 0 and piece[0].isspace()) + " ".join(piece.casefold().split())).encode(
-                "utf-8", "surrogatepass"
-            )
-        )
+        if number > 0 and piece[0].isspace():
+            key.update(b" ")
+        key.update(" ".join(piece.casefold().split()).encode("utf-8", "surrogatepass"))
     return {"source": source, "keys": np.frombuffer(key.digest(), "<u8"), "text": item.text, "ids": _NO_IDS}
 
 # %% ../../../nbs/api/language/04_readers.ipynb #0e9fd154
@@ -85,7 +83,8 @@ _COMPARED = 1 << 16  # Characters
 
 @kernel
 def _hashed_pairs(codes: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    pairs, n_words = np.empty(len(codes), np.uint32), 0
+    pairs = np.empty(len(codes), np.uint32)
+    n_words = 0
     word = previous = np.uint32(0)
     for place in range(len(codes) + 1):
         code = codes[place] if place < len(codes) else np.uint32(32)
@@ -94,7 +93,9 @@ def _hashed_pairs(codes: np.ndarray, kinds: np.ndarray) -> np.ndarray:
             word = np.uint32((word ^ code) * np.uint32(0x01000193) + np.uint32(1))
         if kind != 1 and word:
             pairs[n_words] = previous * np.uint32(0x9E3779B1) + word
-            previous, word, n_words = word, np.uint32(0), n_words + 1
+            previous = word
+            word = np.uint32(0)
+            n_words = n_words + 1
     return pairs[1:n_words]
 
 
@@ -202,7 +203,8 @@ def _as_item(value: Any, name: str, context: ReadContext) -> TextItem:
 def _parse(unit: Unit | None, column: str | None, keep_ids: bool, source: Source, report: Report) -> Iterator[Record]:
     is_empty = True
     for number, value, split, meta in find_documents(source, unit, column, report):
-        name, is_empty = source.name if number is None else f"{source.name}#{number}", False
+        name = source.name if number is None else f"{source.name}#{number}"
+        is_empty = False
         try:
             item = _as_item(value, name, source.context)
         except ValueError as error:

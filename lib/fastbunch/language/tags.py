@@ -109,7 +109,8 @@ class TaggingCollator(Collator):
         return self.tagging
 
     def labelled(self, item: Any, labels: tuple[Any, ...]) -> SplitText:
-        item, ((tags, names, are_own),) = as_text_item(item), labels
+        item = as_text_item(item)
+        ((tags, names, are_own),) = labels
         if are_own and isinstance(item, SplitText) and item.tags is not None:
             tags = item.tags
         tagged = SplitText(_words_of(item), tags, tag_names=names, source=item.source)

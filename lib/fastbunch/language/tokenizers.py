@@ -115,7 +115,10 @@ def train_tokenizer(
 ) -> FastTokenizer:
     "A byte-level BPE tokenizer for `texts`, from the cache if it has been trained before."
     check_count("vocab_size", vocab_size, 261)
-    texts = list(texts) if isinstance(texts, Iterator) else [texts] if isinstance(texts, str) else texts
+    if isinstance(texts, str):
+        texts = [texts]
+    elif isinstance(texts, Iterator):
+        texts = list(texts)
     digest = hashlib.blake2b(digest_size=16)
     for text in texts:
         digest.update(text.encode() + b"\xff")  # No UTF-8 has this byte

@@ -30,7 +30,8 @@ def _batches(texts: Iterable[str]) -> Iterator[list[_Piece]]:
         start = 0
         for piece in pieces_of(text):
             batch.append((piece, start, start + len(piece) == len(text)))
-            start, size = start + len(piece), size + len(piece) + 32
+            start = start + len(piece)
+            size = size + len(piece) + 32
             if size > 1 << 19:
                 yield batch
                 batch, size = [], 0
@@ -61,10 +62,13 @@ def encode_texts(
     held: list[np.ndarray] = []  # The tokens so far of a document that is not finished
     for batch in _batches(texts):
         values, counts = _encoded(backend, batch, spans)
-        values, ends = values.astype(dtype, copy=False), counts.cumsum()[[is_last for _, _, is_last in batch]]
+        values = values.astype(dtype, copy=False)
+        ends = counts.cumsum()[[is_last for _, _, is_last in batch]]
         if len(ends):
             n_held = sum(map(len, held))
-            whole, held, values = np.concatenate([*held, values[: ends[-1]]]), [], values[ends[-1] :]
+            whole = np.concatenate([*held, values[: ends[-1]]])
+            held = []
+            values = values[ends[-1] :]
             yield Column(whole, np.r_[0, ends + n_held])
         held.append(values)
 

@@ -82,7 +82,11 @@ class _Batches:
 
     def __init__(self, loader: PlannedDL, network: Network) -> None:
         loader.set_epoch(0)
-        self.loader, self.network, self.n_steps, self.epoch, self.first = loader, network, len(loader), 0, 0
+        self.loader = loader
+        self.network = network
+        self.n_steps = len(loader)
+        self.epoch = 0
+        self.first = 0
         self.state: dict[str, Any] = {}  # Of the loader, from a checkpoint
 
     def set_epoch(self, epoch: int) -> None:

@@ -42,8 +42,12 @@ def _marks(spelling: bytes) -> tuple[int, int]:
     bases = [char for char in chars if not _MARK.match(char.decode(errors="replace"))]
     if not bases:
         return ALWAYS, AS_BEFORE
-    left = ALWAYS if not spelling.startswith(bases[0]) else IF_LETTER if _is_letter(bases[0]) else NEVER
-    return left, SPACE if spelling == b" " else OPEN if _is_letter(bases[-1]) else CLOSED
+    left = ALWAYS
+    if spelling.startswith(bases[0]):
+        left = IF_LETTER if _is_letter(bases[0]) else NEVER
+    if spelling == b" ":
+        return left, SPACE
+    return left, OPEN if _is_letter(bases[-1]) else CLOSED
 
 # %% ../../../nbs/api/language/07_vocabulary.ipynb #fc63203d
 @contextmanager
@@ -104,11 +108,12 @@ class Vocabulary:
             pair = self.backend.encode(text, text)
         added = [each for each, is_added in zip(pair.ids, pair.special_tokens_mask, strict=True) if is_added]
         between = added[len(self.prefix) : len(added) - len(self.suffix)]
-        return np.array(between or [self.separator] * (self.separator >= 0), np.int64)
+        return np.array(between or ([self.separator] if self.separator >= 0 else []), np.int64)
 
     def spelling(self, token_id: int) -> bytes:
         "The bytes that a token stands for, with the space before it if it starts a word."
-        token, model = self.backend.id_to_token(token_id) or "", self.backend.model
+        token = self.backend.id_to_token(token_id) or ""
+        model = self.backend.model
         if token_id in self.added or not self.is_ordinary[token_id]:
             return f" {token}".encode()
         if self.byte_level:
@@ -123,7 +128,8 @@ class Vocabulary:
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         "The text of each of `ids`. A character of several tokens goes to the last of them."
-        decoder, texts = codecs.getincrementaldecoder("utf-8")("replace"), [""]
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        texts = [""]
         for each in ids:
             spelling = self.spelling(each) if each < self.size else b" ?"
             if spelling and not 0x80 <= spelling[0] < 0xC0:  # A new character, so an unfinished one stays broken

@@ -40,7 +40,10 @@ class WindowPlan(Plan):
         batches: ItemPlan,  # Lists the numbers of windows
         tables: Any = None,  # Whatever else the collator worked out while planning, for its `prepare`
     ) -> None:
-        self.order, (self.slots, self.offsets), self.batches, self.tables = order, windows, batches, tables
+        self.order = order
+        self.slots, self.offsets = windows
+        self.batches = batches
+        self.tables = tables
 
     def __len__(self) -> int:
         return len(self.batches)

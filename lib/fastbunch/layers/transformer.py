@@ -43,10 +43,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.merge = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, 2 * width, bias=False), nn.Linear(2 * width, width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.merge = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * width, bias=False)
+        self.down = nn.Linear(2 * width, width, bias=False)
         for last in (self.merge, self.down):  # A block starts as the identity, which allows a high learning rate
             nn.init.zeros_(last.weight)
 
@@ -72,7 +75,8 @@ class CausalTransformer(nn.Module):
         if min(width, depth, heads, context) < 1 or width % (2 * heads):
             sizes = f"width {width}, depth {depth}, {heads} heads and context {context}"
             raise ValueError(f"Sizes must be positive and the width a multiple of twice the heads, not {sizes}")
-        self.context, self.head_size = context, width // heads
+        self.context = context
+        self.head_size = width // heads
         self.blocks = nn.ModuleList(_Block(width, heads, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
 
@@ -86,13 +90,17 @@ class CausalTransformer(nn.Module):
         return self.norm(torch.cat(outputs, 1)), past
 
     def _chunk(self, x: Tensor, past: Past | None) -> tuple[Tensor, Past]:
-        length, n_past = x.shape[1], 0 if past is None else past.layers[0].shape[1]
-        mask, lengths = None, x.new_zeros(len(x), dtype=torch.int64)
+        length = x.shape[1]
+        n_past = 0 if past is None else past.layers[0].shape[1]
+        mask = None
+        lengths = x.new_zeros(len(x), dtype=torch.int64)
         if past is not None:
-            times, lengths = torch.arange(-n_past, length, device=x.device), past.lengths
+            times = torch.arange(-n_past, length, device=x.device)
+            lengths = past.lengths
             distances = times[n_past:, None] - times
             mask = (distances >= 0) & (distances < self.context) & (times >= -lengths[:, None, None, None])
-        rotations, layers = _rotations(n_past + length, self.head_size, x), []
+        rotations = _rotations(n_past + length, self.head_size, x)
+        layers = []
         for number, block in enumerate(self.blocks):
             x, entries = block(x, None if past is None else past.layers[number], mask, *rotations)
             layers.append(entries[:, -self.context :])

@@ -70,7 +70,8 @@ class StoredDetectionLoader(StoredLoader):
 
     def finish(self, collator: Any, state: dict[str, Any]) -> None:
         old, encoder = state["encoder"], collator.encoder
-        encoder.n_keypoints, encoder.extras = old.n_keypoints, tuple(state["extras"])
+        encoder.n_keypoints = old.n_keypoints
+        encoder.extras = tuple(state["extras"])
         encoder.mirror = old.mirror or list(range(old.n_keypoints))
         collator.threshold = float(getattr(old, "threshold", THRESHOLD))
 
@@ -135,7 +136,8 @@ def _check_recipe(collator: Any, facts: dict[str, str]) -> None:
 
 
 def _without_single_pixels(record: Record, classes: list[str]) -> Record:
-    boxes, names = record["boxes"], [classes[label] for label in record["labels"]]
+    boxes = record["boxes"]
+    names = [classes[label] for label in record["labels"]]
     is_thin = boxes[:, 2:] - boxes[:, :2] == 1
     if not is_thin.any():
         return record
@@ -152,7 +154,8 @@ def second_checksum(items: DetectionItemList) -> int:
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Any) -> None:
     "Rename the facts of `checkpoint`, and give `learn` back the defaults that it had."
-    facts, is_first_release = checkpoint["facts"], checkpoints.is_from_first_release(checkpoint)
+    facts = checkpoint["facts"]
+    is_first_release = checkpoints.is_from_first_release(checkpoint)
     facts |= {name.replace("encoder.", "EncodeDetection."): facts[name] for name in facts if name[:8] == "encoder."}
     facts.pop("encoder", None)  # It named the class
     if facts.get("--recipe") == "None":
@@ -168,10 +171,12 @@ def restore_defaults(facts: dict[str, str], learn: Any) -> None:
     "There were no tiles, a plain `CenterNet` had `CenterLoss`, and an object could have several classes."
     for collator in (loader.collator for loader in learn.dls.loaders if "EncodeDetection.size" in facts):
         if collator.tiling and collator.block.tile is None and facts.get("tile", "None") == "None":
-            collator.encoder.tiling, collator.encoder.size = None, tuple(json.loads(facts["EncodeDetection.size"]))
+            collator.encoder.tiling = None
+            collator.encoder.size = tuple(json.loads(facts["EncodeDetection.size"]))
         if "tile" not in facts and (augment := collator.find(AugmentDetection)):
             augment.mixes_any = True
-    new, was_plain = learn.loss_func, facts.get("the loss") == "CenterLoss" and isinstance(learn.model, CenterNet)
+    new = learn.loss_func
+    was_plain = facts.get("the loss") == "CenterLoss" and isinstance(learn.model, CenterNet)
     if was_plain and type(new) is ContrastLoss and not new.parts.width:
         learn.loss_func = CenterLoss()
         learn.loss_func.max_detections = new.max_detections

@@ -38,7 +38,8 @@ class StoredLoader:
         "Give `collator` whatever its `adapt` would have learnt."
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        block, dataset = self.declared(state), state["dataset"]
+        block = self.declared(state)
+        dataset = state["dataset"]
         pipeline = dataset.tls[0].tfms
         pipeline.fs = L(each for each in pipeline.fs if not isinstance(each, ToItem)) + block.type_tfms
         pipeline.fs = pipeline.fs.sorted(key="order")

@@ -31,16 +31,18 @@ def moved(version: int, place: tuple[str, str]) -> tuple[str, str]:
 
 # %% ../../../nbs/api/migrations/01_moves.ipynb #bc476d48
 def _old_name(module: str, name: str) -> Any:
-    for version in (2, 1) if not name.startswith("__") else ():
-        if moved(version, (module, name)) != (module, name):
-            return stored_part(module, name, version)
+    if not name.startswith("__"):
+        for version in (2, 1):
+            if moved(version, (module, name)) != (module, name):
+                return stored_part(module, name, version)
     raise AttributeError(f"module 'fastbunch.{module}' has no attribute {name!r}")
 
 
 def link_modules(version: int, package: str) -> None:
     "Let plain pickles find every module in the table of `package`."
     for module in {entry.partition(":")[0] for table in moves_of(package).values() for entry in table}:
-        name, path = f"fastbunch.{module}", Path(import_module("fastbunch").__path__[0], *module.split("."))
+        name = f"fastbunch.{module}"
+        path = Path(import_module("fastbunch").__path__[0], *module.split("."))
         if not (path.with_suffix(".py").exists() or (path / "__init__.py").exists()):
             sys.modules.setdefault(name, ModuleType(name))
         if name in sys.modules:

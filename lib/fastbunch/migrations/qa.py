@@ -57,7 +57,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Learner) -> None:
 # %% ../../../nbs/api/migrations/13_qa.ipynb #c7f49b0b
 def first_checksum(items: QAItemList) -> int:
     "The checksum that release 0.1 had for `items`."
-    (values, starts, lengths), checksum = QAItemList(items._store).holders().column("passage"), 0
+    values, starts, lengths = QAItemList(items._store).holders().column("passage")
+    checksum = 0
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
         checksum = zlib.crc32(values[start : start + length].tobytes(), checksum)
     as_then = Store(items._store.columns, {})

@@ -80,7 +80,8 @@ def _former(settings: Settings, collator: RenderedTextCollator, is_first_release
 
 def draw_as_before(collator: RenderedTextCollator, settings: Settings, is_first_release: bool) -> Any:
     "Give `collator` the `settings` of an earlier release. Returns its `RenderText`, without fallbacks, if it has one."
-    collator.block.settings, collator._known = _former(settings, collator, is_first_release), None
+    collator.block.settings = _former(settings, collator, is_first_release)
+    collator._known = None
     if (transform := collator.find(RenderText)) is not None:
         transform.__class__ = FirstRenderText if is_first_release else FormerRenderText
         transform.__dict__.update(vars(RenderText(errors=collator.block.errors)))
@@ -107,7 +108,8 @@ class WordSpanCollator(RenderedTextCollator):
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         paging, _ = epoch.tables
         (patches, attention, _, fitted), _ = epoch.pack.draw(paging.documents, paging.pages.of(rows.slots))
-        spans, renderer = np.full((len(patches), self.n_words, 2), -1), epoch.pack.drawer.fitter.renderer
+        spans = np.full((len(patches), self.n_words, 2), -1)
+        renderer = epoch.pack.drawer.fitter.renderer
         for row, (ids, places, count) in enumerate(zip(fitted.window.ids, fitted.places, fitted.counts, strict=True)):
             text = bytes(ids[:count].astype(np.uint8)).decode(errors="replace")
             for number, word in zip(range(self.n_words), re.finditer(r"\S+", text), strict=False):
@@ -128,9 +130,11 @@ class StoredRenderedLoader(StoredLoader):
         return RenderedTextBlock(**options, **shared)
 
     def finish(self, collator: RenderedTextCollator, state: dict[str, Any]) -> None:
-        collator.tokenizer, is_first_release = state["tokenizer"], vars(state["settings"]).get("as_first_release", True)
+        collator.tokenizer = state["tokenizer"]
+        is_first_release = vars(state["settings"]).get("as_first_release", True)
         if transform := draw_as_before(collator, collator.block.settings, is_first_release):
-            transform.fallbacks, transform.last_resorts = state.get("fallbacks") or (), state.get("_last_resorts", ())
+            transform.fallbacks = state.get("fallbacks") or ()
+            transform.last_resorts = state.get("_last_resorts", ())
         if n_words := vars(state["settings"].patches).get("words"):
             collator.__class__ = WordSpanCollator
             vars(collator)["n_words"] = n_words
@@ -142,9 +146,11 @@ class StoredRenderText(Transform):
     options: dict[str, Any]
 
     def encodes(self, source: object) -> TensorImageBW:
-        text, options = as_text_item(source).text, {"newline": "\n", **FIRST_RELEASE} | self.options
+        text = as_text_item(source).text
+        options = {"newline": "\n", **FIRST_RELEASE} | self.options
         if options["fallback"]:  # Naming the fonts that are chosen otherwise today keeps them in use
-            characters, chain = dict.fromkeys(text), options["font"]
+            characters = dict.fromkeys(text)
+            chain = options["font"]
             today = find_fallbacks(characters, chain)
             options["font"] = [*chain, *(font for font in _former_fallbacks(characters, chain) if font not in today)]
         return TensorImageBW(torch.from_numpy(np.array(render_text(text, **options).image))[None])
@@ -190,7 +196,8 @@ def _scaled(schedule: Any, factor: float, share: float) -> Any:
 
 
 def _tune_as_before(learn: Learner) -> None:
-    factor, learn.tuning_lr = _FASTAI_TUNING_LR / learn.tuning_lr, _FASTAI_TUNING_LR
+    factor = _FASTAI_TUNING_LR / learn.tuning_lr
+    learn.tuning_lr = _FASTAI_TUNING_LR
     for scheduler in (each for each in learn.cbs if isinstance(each, ParamScheduler)):
         scheduler.scheds["lr"] = partial(_scaled, scheduler.scheds["lr"], factor)
 

@@ -73,7 +73,8 @@ def train_defaults(facts: dict[str, str]) -> dict[str, Any]:
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], learn: Learner) -> None:
     "Rename the facts of masking, and give `learn` the rows and the groups that the run began with."
-    facts, masker = checkpoint["facts"], learn.dls.train.collator.find(MaskTokens)
+    facts = checkpoint["facts"]
+    masker = learn.dls.train.collator.find(MaskTokens)
     if checkpoint["version"] == 1:
         facts |= {f"{masker.name}.{name}": facts.pop(name) for name in _MASKING if name in facts}
     for loader in learn.dls.loaders:

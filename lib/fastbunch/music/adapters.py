@@ -23,7 +23,8 @@ class BatchFunctions(Transform):
 
     def __init__(self, functions: Sequence[Callable[..., Batch]]) -> None:
         super().__init__()
-        self.functions, self.vocab = list(functions), STANDARD_VOCAB
+        self.functions = list(functions)
+        self.vocab = STANDARD_VOCAB
         self.wants_vocab = ["vocab" in inspect.signature(function).parameters for function in functions]
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
@@ -42,7 +43,8 @@ class BatchFunctions(Transform):
 
     def decode(self, batch: Batch, split_idx: int | None = None) -> Batch:
         for function in reversed(self.functions):
-            batch = function.decode(batch, split_idx=split_idx) if isinstance(function, Transform) else batch
+            if isinstance(function, Transform):
+                batch = function.decode(batch, split_idx=split_idx)
         return batch
 
 # %% ../../../nbs/api/music/13_adapters.ipynb #af3c7743

@@ -65,7 +65,8 @@ def read_pieces(source: object, *, tokenizer: object = None, **kwargs: Any) -> M
     if asked:
         raise ValueError(f"{asked[0]} is for the 312 ids, and not for this tokenizer; `tracks` chooses from scores")
     if tokenizer is None:
-        source = list(source) if isinstance(source, Iterator) else source
+        if isinstance(source, Iterator):
+            source = list(source)
         errors = kwargs.get("errors", "warn")
         check_choice("errors", errors, get_args(Errors))
         if (items := read_if_plain(source, **kwargs | {"errors": "warn"})) is not None:

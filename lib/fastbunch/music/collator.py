@@ -277,7 +277,8 @@ class MusicPreloader(MusicOptions, Collator):
             return bucketed_plan(items.lengths, self.global_bs, rng, self.drop_last)
         if self.rows_are_items:
             return super().plan(items, rng)
-        order, width = self.item_order(len(items), rng), self.context - self.n_condition_places
+        order = self.item_order(len(items), rng)
+        width = self.context - self.n_condition_places
         if not self.training:
             return PieceStreamPlan(order, items.lengths - self.y_offset, self.global_bs, width)
         if self.start_at_bar:
@@ -296,17 +297,20 @@ class MusicPreloader(MusicOptions, Collator):
         sources = pieces.items if self.tokenizer is None else pieces.sources
         if sources is None:
             raise ValueError("Conditions are read from the items, so give your own transforms an order below 5")
-        dropout, rng = self.condition_dropout * self.training, np.random.default_rng(_key_of(self.run))
+        dropout = self.condition_dropout * self.training
+        rng = np.random.default_rng(_key_of(self.run))
         return len(self.music_vocab) + condition_numbers(sources, self.conditions, dropout, rng).astype(np.int64)
 
     def prepare(self, pack: Any, plan: Plan) -> _Prepared:
         streams, shifts = ShiftedPieces.of(pack).streams()
-        (ids, starts, lengths), positions = streams.column("ids"), streams.column("positions")[0]
+        ids, starts, lengths = streams.column("ids")
+        positions = streams.column("positions")[0]
         if positions.shape != ids.shape:
             raise DataError("The item list is damaged: its ids and positions differ in length")
         if isinstance(plan, PairPlan):
             part = int(self.role is Role.TARGET)
-            starts, lengths = starts + plan.starts[:, part], plan.lengths[:, part]
+            starts = starts + plan.starts[:, part]
+            lengths = plan.lengths[:, part]
         if self.takes_crops and not self.training:
             lend_pooling()
         vocab, holes = self.music_vocab, None
@@ -334,12 +338,15 @@ class MusicPreloader(MusicOptions, Collator):
     def build(self, epoch: Epoch, rows: Rows) -> tuple[np.ndarray, ...]:
         "New arrays for one batch: the ids and their positions if the block is an input, and the targets if it has any."
         pieces, lengths, conditions, holes = epoch.tables
-        width, is_alone, head = self.bptt or DEFAULT_BPTT, self.alone, 0 if conditions is None else conditions.shape[1]
+        width = self.bptt or DEFAULT_BPTT
+        is_alone = self.alone
+        head = 0 if conditions is None else conditions.shape[1]
         if isinstance(epoch.plan, ItemPlan):
             rows, width = self._item_rows(epoch, rows)
         elif head and isinstance(epoch.plan, StreamPlan):  # It counts the conditions before each piece
             rows = rows._replace(offsets=np.maximum(rows.offsets - head, 0))
-        ring, lead = isinstance(epoch.plan, (StreamPlan, BarPlan)), self.y_offset if is_alone else 0
+        ring = isinstance(epoch.plan, (StreamPlan, BarPlan))
+        lead = self.y_offset if is_alone else 0
         out = gather(pieces, rows, width, lead=lead, ring=ring, backwards=self.backwards, head=head)
         if holes is not None and ring:
             make_holes(out, head, lengths, rows, holes)

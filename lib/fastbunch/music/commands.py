@@ -87,7 +87,8 @@ def reading_for(own: Mapping[str, Any], learn: MusicLearner | None) -> dict[str,
     return {"tokenizer": MUSICAUTOBOT if learn.dls.train.tokenizer is None else FULL_REMI}
 
 # %% ../../../nbs/api/music/19_commands.ipynb #24970f85
-_SAMPLE_FILES, _SAMPLE_BYTES = 1000, 1 << 26
+_SAMPLE_FILES = 1000
+_SAMPLE_BYTES = 1 << 26
 
 
 def reading_for_shards(found: list[Found], reading: Mapping[str, Any]) -> dict[str, Any]:

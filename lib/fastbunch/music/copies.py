@@ -51,11 +51,15 @@ def _features(onsets: np.ndarray, pitches: np.ndarray) -> np.ndarray:
 @kernel(boundscheck=True)
 def _score_features(notes: np.ndarray, tracks: np.ndarray, order: np.ndarray) -> np.ndarray:
     "From two tables of a `Score`, and the order of its onsets."
-    onsets, pitches, n = np.empty(len(notes), np.int64), np.empty(len(notes), np.int64), 0
+    onsets = np.empty(len(notes), np.int64)
+    pitches = np.empty(len(notes), np.int64)
+    n = 0
     for with_drums in (False, True):
         for i in order:
             if with_drums or not tracks[notes[i, 4], 1]:
-                onsets[n], pitches[n], n = notes[i, 0], notes[i, 2], n + 1
+                onsets[n] = notes[i, 0]
+                pitches[n] = notes[i, 2]
+                n = n + 1
         if n:
             break
     return _features(onsets[:n], pitches[:n])

@@ -24,7 +24,8 @@ from .vocab import MusicVocab
 def visible_notes(ids: np.ndarray, positions: np.ndarray, vocab: MusicVocab) -> Notes:
     "The complete notes in any run of tokens, on one clock. `track` counts the pieces."
     at = np.flatnonzero((vocab.pitch_of[ids[:-1]] >= 0) & (vocab.steps_of[ids[1:]] >= 0))
-    onset, length = positions[at], np.maximum(vocab.steps_of[ids[at + 1]], 1)
+    onset = positions[at]
+    length = np.maximum(vocab.steps_of[ids[at + 1]], 1)
     restarts = np.diff(onset, prepend=0) < 0
     for first in np.flatnonzero(restarts):
         onset[first:] = positions[at[first:]] + -(-(onset + length)[:first].max() // STEPS_PER_BAR) * STEPS_PER_BAR
@@ -67,7 +68,8 @@ def piano_roll(
 ) -> Axes:
     "Draw `notes` with beats across and pitch upwards, in a colour for each track."
     ax = ax or plt.subplots(figsize=figsize, layout="constrained")[1]
-    left, right = notes.onset / STEPS_PER_BEAT, (notes.onset + notes.length) / STEPS_PER_BEAT
+    left = notes.onset / STEPS_PER_BEAT
+    right = (notes.onset + notes.length) / STEPS_PER_BEAT
     _draw(ax, left, right, notes.pitch, [f"C{track % 10}" for track in notes.track], np.array([[0, *metre]]))
     ax.yaxis.set_major_locator(MultipleLocator(12 if len(notes) and np.ptp(notes.pitch) > 14 else 2))
     ax.yaxis.set_major_formatter(FuncFormatter(lambda pitch, _: _name(pitch)))
@@ -83,7 +85,9 @@ _DRUM_COLOUR = (0.15, 0.15, 0.15, 1)
 def score_roll(score: Score, ax: Axes | None = None, figsize: tuple[float, float] = (8, 3)) -> Axes:
     "Draw `score` with a colour for each instrument, velocity as shade, the drums apart, and the pedal below."
     ax = ax or plt.subplots(figsize=figsize, layout="constrained")[1]
-    is_drum, heights, quarter = score.is_drum, score.pitch.astype(float), score.ticks_per_quarter
+    is_drum = score.is_drum
+    heights = score.pitch.astype(float)
+    quarter = score.ticks_per_quarter
     low, high = (heights[~is_drum].min(), heights[~is_drum].max()) if not is_drum.all() else (60, 60)
     kit, lines = np.unique(heights[is_drum], return_inverse=True)
     heights[is_drum] = low - 3 - len(kit) + lines
@@ -116,7 +120,8 @@ def score_roll(score: Score, ax: Axes | None = None, figsize: tuple[float, float
 # %% ../../../nbs/api/music/04_display.ipynb #3d8608db
 def synthesise(notes: Notes, bpm: float = 120, sample_rate: int = 22_050) -> np.ndarray:
     "`notes` as mono audio between -1 and 1."
-    per_step, release = 60 / bpm / STEPS_PER_BEAT, 0.08
+    per_step = 60 / bpm / STEPS_PER_BEAT
+    release = 0.08
     seconds = (notes.onset + notes.length).max(initial=0) * per_step + release
     audio = np.zeros(int(seconds * sample_rate) + 2)
     for onset, pitch, length in zip(notes.onset * per_step, notes.pitch, notes.length * per_step, strict=True):

@@ -55,7 +55,10 @@ class MusicItem(Item):
         bpm: float = 120,  # Quarter notes a minute. Like the metre, it is for playing the piece and is in no token
         metre: tuple[int, int] = (4, 4),  # Such as (6, 8)
     ) -> None:
-        self.vocab, self.source, self.bpm, self.metre = vocab or STANDARD_VOCAB, source, bpm, metre
+        self.vocab = vocab or STANDARD_VOCAB
+        self.source = source
+        self.bpm = bpm
+        self.metre = metre
         self.ids = check_ids(ids, self.vocab)
         self.positions = (
             positions_of(self.ids, self.vocab) if positions is None else as_integers(positions, "positions")
@@ -119,7 +122,8 @@ class MusicItem(Item):
 
     def _with(self, ids: np.ndarray, positions: np.ndarray | None) -> Self:
         item = copy.copy(self)
-        item.ids, item.positions = ids, positions_of(ids, self.vocab) if positions is None else positions
+        item.ids = ids
+        item.positions = positions_of(ids, self.vocab) if positions is None else positions
         return item
 
     def _timing(self, bpm: float | None) -> Timing:
@@ -198,7 +202,8 @@ class MusicItem(Item):
             notes = from_npenc(first)
             gap = (notes.onset + notes.length).max() - notes.onset[-1]
             if second[0, 0] == SEPARATOR:
-                gap, second = gap + second[0, 1], second[1:]
+                gap = gap + second[0, 1]
+                second = second[1:]
             first = np.r_[first, [[SEPARATOR, gap]]]
         add_eos = bool((other.ids == other.vocab.eos_idx).any())
         body = npenc_to_ids(split_gaps(np.r_[first, second]), self.vocab, add_eos=add_eos)[2:]

@@ -95,8 +95,10 @@ class MusicLearner(BunchLearner):
         seed: int | None = None,  # None gives another piece each time
     ) -> MusicItem | ScoreItem:
         "The prompt with the model's continuation or, if that was trained on pairs, with its accompaniment."
-        loader, sampler = self.dls.train, Sampler(pitch_temperature, duration_temperature, top_k, top_p)
-        budget, rng = N_TOKENS if n_tokens is None else n_tokens, np.random.default_rng(seed)
+        loader = self.dls.train
+        sampler = Sampler(pitch_temperature, duration_temperature, top_k, top_p)
+        budget = N_TOKENS if n_tokens is None else n_tokens
+        rng = np.random.default_rng(seed)
         check_count("n_tokens", budget, 0)
         _check_composes(loader, instruments)
         head = _condition_tokens(loader, condition)
@@ -127,15 +129,18 @@ class MusicLearner(BunchLearner):
         seed: int | None = None,  # None gives other notes each time
     ) -> MusicItem | ScoreItem:
         "`score` with new notes in `bars`, and every other note as it was."
-        loader, sampler = self.dls.train, Sampler(pitch_temperature, duration_temperature, top_k, top_p)
+        loader = self.dls.train
+        sampler = Sampler(pitch_temperature, duration_temperature, top_k, top_p)
         if not loader.infill:
             raise ValueError("infill needs a model that has learnt it: train with MusicBlock(infill=0.5)")
         _check_composes(loader, instruments)
-        head, whole = _condition_tokens(loader, condition), as_score_item(score)
+        head = _condition_tokens(loader, condition)
+        whole = as_score_item(score)
         players = _writable(loader, whole)
         chosen = players if instruments is None else programs_named(instruments, loader.tokenizer.lexicon)
         writer = _writer(loader, sampler, np.random.default_rng(seed), [*players, *chosen] or None)
-        back_id, n_following = loader.token_vocab.stoi[HOLE_TOKENS[0]], (loader.context - len(head)) // 4
+        back_id = loader.token_vocab.stoi[HOLE_TOKENS[0]]
+        n_following = (loader.context - len(head)) // 4
         with self.evaluating() as model:
 
             def predictor_with(following: list[Token]) -> ModelPredictor:
@@ -171,7 +176,8 @@ class CausalModelCallback(Callback):
 
 def _fit_sizes(model: Any, loader: PlannedDL) -> None:
     "Add embeddings for the control tokens, or for the melody's ids. A model that lacks the music's own is refused."
-    n_ids, n_known = len(loader.music_vocab), model.get_input_embeddings().num_embeddings
+    n_ids = len(loader.music_vocab)
+    n_known = model.get_input_embeddings().num_embeddings
     if n_known < n_ids:
         raise ValueError(f"The model knows {n_known} ids, and the batches have {n_ids}; call resize_token_embeddings")
     if loader.partner is not None and not (loader.bptt and loader.partner.bptt):
@@ -209,7 +215,8 @@ def _targets_are_later_inputs(loader: PlannedDL) -> bool:
 
 
 def _sees_ahead(learn: MusicLearner) -> bool:
-    loader, weight = learn.dls.train, next(learn.model.parameters(), None)
+    loader = learn.dls.train
+    weight = next(learn.model.parameters(), None)
     if weight is None or not _targets_are_later_inputs(loader):
         return False
     rows = torch.tensor(loader.token_vocab.note_ids[[60, 72]], device=weight.device)[:, None].repeat(1, loader.context)

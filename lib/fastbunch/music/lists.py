@@ -31,7 +31,9 @@ from .vocab import STANDARD_VOCAB, MusicVocab
 @kernel
 def _shape(ids: np.ndarray, pitch_of: np.ndarray, steps_of: np.ndarray) -> tuple[np.ndarray, int, int]:
     "`ids` `(n,)` in no key and no vocabulary, then the lowest and the highest pitch."
-    shape, low, high = np.empty(len(ids), np.int16), 127, 0
+    shape = np.empty(len(ids), np.int16)
+    low = 127
+    high = 0
     for token in ids:
         if pitch_of[token] >= 0:
             low, high = min(low, pitch_of[token]), max(high, pitch_of[token])
@@ -71,7 +73,9 @@ def _token_features(items: "MusicItemList") -> Iterator[np.ndarray]:
 class MusicItemList(ItemList[MusicItem]):
     "Pieces of music, packed. Indexing gives a `MusicItem`."
 
-    kind, distinguishing_fields, _location_fields = "music", ("positions",), ("source", "timing", "losses")
+    kind = "music"
+    distinguishing_fields = ("positions",)
+    _location_fields = ("source", "timing", "losses")
 
     @cached_property
     def vocab(self) -> MusicVocab:
@@ -87,7 +91,10 @@ class MusicItemList(ItemList[MusicItem]):
     def to_item(self, record: Record) -> MusicItem:
         timing = Timing(*record["timing"].tolist()) if "timing" in record else Timing()
         item = MusicItem.__new__(MusicItem)
-        item.vocab, item.source, item.bpm, item.metre = self.vocab, record["source"], timing.bpm, timing[1:]
+        item.vocab = self.vocab
+        item.source = record["source"]
+        item.bpm = timing.bpm
+        item.metre = timing[1:]
         item.ids, item.positions = _sealed(record["ids"]), _sealed(record["positions"])
         return item
 
@@ -111,7 +118,9 @@ def pack_music(items: Sequence[MusicItem], vocab: MusicVocab) -> MusicItemList:
 @kernel
 def _score_shape(notes: np.ndarray, is_drum: np.ndarray) -> tuple[np.ndarray, int, int]:
     "From `notes` `(n, 5)` and a flag for each track: the notes in no key `(n,)`, and the lowest and highest pitch."
-    shape, low, high = np.empty(len(notes), np.int64), 127, 0
+    shape = np.empty(len(notes), np.int64)
+    low = 127
+    high = 0
     for i in range(len(notes)):
         if not is_drum[notes[i, 4]]:
             low, high = min(low, notes[i, 2]), max(high, notes[i, 2])
@@ -142,7 +151,8 @@ def _score_features(items: "ScoreItemList") -> Iterator[np.ndarray]:
 class ScoreItemList(ItemList[ScoreItem]):
     "Pieces with all their tracks, packed. Indexing gives a `ScoreItem`."
 
-    kind, distinguishing_fields = "scores", ("tracks", "ticks_per_quarter")
+    kind = "scores"
+    distinguishing_fields = ("tracks", "ticks_per_quarter")
     vocabulary_fields = ("tracks",)  # For the condition "instruments"
     vocabulary_fields = ("tracks",)
 

@@ -68,7 +68,8 @@ class MusicTransformer(nn.Module):
         self.tokens, self.beats, self.bars = (nn.Embedding(size, width) for size in (len(vocab), 32, 1024))
         self.intervals = nn.Embedding(len(vocab) + 255, 16)  # Other tokens, then the intervals -127 to 127
         self.recent = nn.Linear(_RECENT * 16, width, bias=False)
-        self.token_head, self.interval_head = nn.Linear(width, len(vocab)), nn.Linear(width, 2 * _LEAP + 1)
+        self.token_head = nn.Linear(width, len(vocab))
+        self.interval_head = nn.Linear(width, 2 * _LEAP + 1)
         nn.init.normal_(self.tokens.weight, std=0.5)
         nn.init.normal_(self.beats.weight, std=0.25)
         nn.init.zeros_(self.bars.weight)  # Bars that training never reaches add no noise
@@ -90,7 +91,8 @@ class MusicTransformer(nn.Module):
         is_given = (ids >= self.condition_ids[0]) & (ids < self.condition_ids[1])
         starts_run = is_given & ~nn.functional.pad(is_given, (1, -1))
         first = (starts_run * torch.arange(ids.shape[1], device=ids.device)).cummax(1).values[..., None]
-        own, counts = embedded * is_given[..., None], is_given.cumsum(1)[..., None]
+        own = embedded * is_given[..., None]
+        counts = is_given.cumsum(1)[..., None]
         sums = own.cumsum(1)
         sums = sums - (sums - own).gather(1, first.expand_as(sums))
         return torch.where(counts > 0, sums / (counts - counts.gather(1, first) + 1).sqrt(), before)
@@ -112,10 +114,12 @@ class MusicTransformer(nn.Module):
         anchor = torch.where(anchor >= 0, anchor, 60)
         relative = torch.where(pitches >= 0, pitches - anchor + 127 + len(self.pitch_of), windows)[..., :-1]
 
-        x, conditions = self.tokens(ids), 0.0 if state is None else state.conditions
+        x = self.tokens(ids)
+        conditions = 0.0 if state is None else state.conditions
         if self.condition_ids[1]:
             in_force = self._in_force(ids, x, conditions)
-            x, conditions = x + in_force, in_force[:, -1:]
+            x = x + in_force
+            conditions = in_force[:, -1:]
         x = x + self.recent(self.intervals(relative).flatten(2))
         if positions is not None:
             x = x + self.beats(positions % 32) + self.bars(positions // 32 % 1024)

@@ -96,7 +96,11 @@ def _keep(
     order: np.ndarray, onset: np.ndarray, pitch: np.ndarray, length: np.ndarray, track: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, int]:
     "From vectors `(n,)`, those of the notes that stay, then how many were off the piano and how many were clipped."
-    kept, n, last, outside, clipped = np.empty((4, len(order)), np.int64), 0, -1, 0, 0
+    kept = np.empty((4, len(order)), np.int64)
+    n = 0
+    last = -1
+    outside = 0
+    clipped = 0
     for i in order:
         if not LOWEST_PITCH <= pitch[i] <= HIGHEST_PITCH:
             outside += 1
@@ -107,7 +111,8 @@ def _keep(
             n, last = n + 1, i
     for i in range(n):
         if kept[2, i] > MAX_NOTE_LENGTH:
-            kept[2, i], clipped = MAX_NOTE_LENGTH, clipped + 1
+            kept[2, i] = MAX_NOTE_LENGTH
+            clipped = clipped + 1
     return kept[0, :n], kept[1, :n], kept[2, :n], kept[3, :n], outside, clipped
 
 
@@ -138,10 +143,13 @@ def split_gaps(npenc: np.ndarray) -> np.ndarray:
 def _interleave(onset: np.ndarray, pitch: np.ndarray, length: np.ndarray) -> np.ndarray:
     "From three vectors `(n,)`, the `(rows, 2)` of notes and gaps, with long gaps split as `split_gaps` does."
     n_full = onset[-1] // MAX_DURATION if len(onset) else 0
-    rows, n, now = np.empty((2 * len(onset) + n_full, 2), np.int64), 0, 0
+    rows = np.empty((2 * len(onset) + n_full, 2), np.int64)
+    n = 0
+    now = 0
     for i in range(len(onset)):
         while onset[i] > now:
-            rows[n, 0], rows[n, 1] = SEPARATOR, min(onset[i] - now, MAX_DURATION)
+            rows[n, 0] = SEPARATOR
+            rows[n, 1] = min(onset[i] - now, MAX_DURATION)
             n, now = n + 1, now + rows[n, 1]
         rows[n, 0], rows[n, 1] = pitch[i], length[i]
         n += 1
@@ -182,7 +190,8 @@ def from_npenc(npenc: npt.ArrayLike) -> Notes:
     "The notes of `npenc`. Each note of a unison goes to a track of its own, so none is taken for a double."
     pitch, length = check_npenc(npenc).T
     is_note = pitch != SEPARATOR
-    onset, pitch = np.cumsum(length * ~is_note)[is_note], pitch[is_note]
+    onset = np.cumsum(length * ~is_note)[is_note]
+    pitch = pitch[is_note]
     key = onset * 128 + pitch
     order = np.argsort(key, kind="stable")
     track = np.empty_like(order)

@@ -21,7 +21,10 @@ _MOST_LEVELS = 4
 @kernel
 def _losses(notes: np.ndarray, tracks: np.ndarray, ticks_per_quarter: int) -> np.ndarray:
     "From the tables of a `Score`, the `(1, 4)` of `losses_of`."
-    by_program, is_level, n_dropped, n_off_grid = np.zeros(128, np.int64), np.zeros(128, np.int64), 0, 0
+    by_program = np.zeros(128, np.int64)
+    is_level = np.zeros(128, np.int64)
+    n_dropped = 0
+    n_off_grid = 0
     for i in range(len(notes)):
         program, is_drum = tracks[notes[i, 4], 0], tracks[notes[i, 4], 1]
         n_dropped += is_drum != 0 or not LOWEST_PITCH <= notes[i, 2] <= HIGHEST_PITCH
@@ -31,7 +34,10 @@ def _losses(notes: np.ndarray, tracks: np.ndarray, ticks_per_quarter: int) -> np
         n_off_grid += 0.25 <= into_step <= 0.75
     n_altered = len(notes) if is_level.sum() > _MOST_LEVELS else max(n_off_grid, len(notes) - by_program.max())
     losses = np.empty((1, 4), np.int32)
-    losses[0, 0], losses[0, 1], losses[0, 2], losses[0, 3] = len(notes), n_dropped, n_altered, by_program.argmax()
+    losses[0, 0] = len(notes)
+    losses[0, 1] = n_dropped
+    losses[0, 2] = n_altered
+    losses[0, 3] = by_program.argmax()
     return losses
 
 

@@ -48,7 +48,9 @@ def _gather(
         ids, positions, targets = out[0, row, head:], out[1, row, head:], out[2, row, head:]
         slot, offset, filled = slots[row], offsets[row], 0
         while filled < width + lead:
-            start, length, table = spans[slot, 0], spans[slot, 1], tables[spans[slot, 2]]
+            start = spans[slot, 0]
+            length = spans[slot, 1]
+            table = tables[spans[slot, 2]]
             count = min(length - offset, width + lead - filled)
             first, step = (start + length - 1 - offset, -1) if backwards else (start + offset, 1)
             done = 0 if backwards else max(min(count, width - filled), 0)
@@ -68,10 +70,13 @@ def _gather(
             for i in range(done, count):
                 token = table[min(np.uint32(stored_ids[first + step * i]), last_id)]
                 if filled + i < width:
-                    ids[filled + i], positions[filled + i] = token, stored_positions[first + step * i]
+                    ids[filled + i] = token
+                    positions[filled + i] = stored_positions[first + step * i]
                 elif filled + i >= lead:
                     targets[filled + i - lead] = token
-            filled, slot, offset = filled + count, (slot + 1) % len(spans), 0
+            filled = filled + count
+            slot = (slot + 1) % len(spans)
+            offset = 0
             if not ring:
                 break
         ahead = ids[lead:filled]

@@ -25,7 +25,8 @@ def _spell(npenc: np.ndarray, note_ids: np.ndarray, duration_ids: np.ndarray, se
         pitch, length = npenc[row, 0], npenc[row, 1]
         if length > MAX_DURATION:
             return length
-        ids[2 + 2 * row], ids[3 + 2 * row] = sep_id if pitch == SEPARATOR else note_ids[pitch], duration_ids[length]
+        ids[2 + 2 * row] = sep_id if pitch == SEPARATOR else note_ids[pitch]
+        ids[3 + 2 * row] = duration_ids[length]
     return 0
 
 
@@ -42,7 +43,8 @@ def npenc_to_ids(npenc: np.ndarray, vocab: MusicVocab, *, part: str = "merged", 
 @kernel
 def _clock(ids: np.ndarray, steps_of: np.ndarray, sep_id: int) -> np.ndarray:
     "A position for each of `ids`, which is `(n,)`. `steps_of` has an entry for each id of the vocabulary."
-    positions, now = np.empty(len(ids), np.int64), 0
+    positions = np.empty(len(ids), np.int64)
+    now = 0
     for i in range(len(ids)):
         positions[i] = now
         if i and ids[i - 1] == sep_id:

@@ -181,7 +181,9 @@ def check_range(name: str, given: tuple[int, int]) -> None:
 class RandomShift(PackTransform):
     "The base of music's augmentations."
 
-    split_idx, is_joint, takes = 0, True, MusicItem | ScoreItem | ScoreIds
+    split_idx = 0
+    is_joint = True
+    takes = MusicItem | ScoreItem | ScoreIds
     column: ClassVar[int]  # Of the shifts
 
     def draw(self, packs: list[ShiftedPieces], rng: np.random.Generator) -> np.ndarray:
@@ -189,7 +191,8 @@ class RandomShift(PackTransform):
         raise NotImplementedError
 
     def adapt(self, items: Any, collator: Any) -> None:
-        tokenizer, moves_tempo = collator.tokenizer, self.column == TEMPO_BINS
+        tokenizer = collator.tokenizer
+        moves_tempo = self.column == TEMPO_BINS
         if tokenizer and not collator.rows_are_items and not shifts_by_table(tokenizer, moves_tempo):
             self.stage = Stage.EPOCH
 

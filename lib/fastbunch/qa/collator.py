@@ -58,7 +58,8 @@ RULED_OUT = -1e4  # A logit that softmax turns to 0, and that half precision can
 class QACollator(RowSizes, KeywordCollator):
     "Gives `(ids, attention, segments)` and, for a block that is alone, `(start, end, kind)`."
 
-    list_type, transform_types = QAItemList, (TokenizeQuestions,)
+    list_type = QAItemList
+    transform_types = (TokenizeQuestions,)
     prediction_pad = RULED_OUT
     max_answer_tokens = ANSWER_TOKENS  # What is enough for 99% of the training answers
 
@@ -105,8 +106,9 @@ class QACollator(RowSizes, KeywordCollator):
         for item in items:
             if not isinstance(item, QAItem):
                 raise TypeError(f"The transforms of a QABlock must give a QAItem, not a {type(item).__name__}")
-            for change in item.repairs if self.alone else ():
-                report.repair(item.source or item.question, change)
+            if self.alone:
+                for change in item.repairs:
+                    report.repair(item.source or item.question, change)
         announce(report)
         return pack_questions(items)
 
@@ -115,14 +117,16 @@ class QACollator(RowSizes, KeywordCollator):
         return len(labels) <= 2 and all(isinstance(each, str | Answer | Mapping) or is_blank(each) for each in parts)
 
     def labelled(self, item: QAItem, labels: tuple[Any, ...]) -> QAItem:
-        given, mended = list(labels[0]) if isinstance(labels[0], tuple | L) else labels[0], list[str]()
+        given = list(labels[0]) if isinstance(labels[0], tuple | L) else labels[0]
+        mended: list[str] = []
         answers: Any = given
         if not (isinstance(given, Answer) or (isinstance(given, list) and given and isinstance(given[0], Answer))):
             row = dict(zip(["question", "answer", "answer_start"], [item.question, given, *labels[1:]], strict=False))
             try:
                 answers = squad_answers(row, item.passage, Names(), mended)
             except DataError as error:
-                answers, mended = None, [f"{error}; the question is left unlabelled"]
+                answers = None
+                mended = [f"{error}; the question is left unlabelled"]
         scoring = "squad1" if answers and item.scoring == "squad2" else item.scoring
         return replace(item, answers=answers, scoring=scoring, repairs=tuple(mended))
 

@@ -35,7 +35,8 @@ _ASIDES = ["The winters are long.", "Nobody remembers why.", "The neighbours do 
 
 
 def _questions(number: int, rng: random.Random) -> Iterator[QAItem]:
-    name, swims = rng.choice(_NAMES), rng.random() < 0.5
+    name = rng.choice(_NAMES)
+    swims = rng.random() < 0.5
     facts = [(*_FACTS[topic], rng.choice(_ANSWERS[topic])) for topic in rng.sample(range(len(_FACTS)), 5)]
     evidence = f"{name} swims every day." if swims else f"{name} never learned to swim."
     sentences = [sentence.format(name=name, answer=answer) for _, sentence, answer in facts[1:]]

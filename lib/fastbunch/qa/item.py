@@ -87,7 +87,10 @@ class QAItem(Item):
     repairs: Sequence[str] = field(default=(), repr=False, compare=False)  # For the report of the list that it joins
 
     def __post_init__(self) -> None:
-        question, passage, answers, repairs = self.question, self.passage, self.answers, list(self.repairs)
+        question = self.question
+        passage = self.passage
+        answers = self.answers
+        repairs = list(self.repairs)
         if not (isinstance(question, str) and isinstance(passage, str)):
             kinds = f"{type(question).__name__} and {type(passage).__name__}"
             raise TypeError(f"A question and a passage are str, not {kinds}")
@@ -105,7 +108,9 @@ class QAItem(Item):
     @property
     def kind(self) -> Kind | None:
         "The kind of the first answer; None if the question is not labelled."
-        return None if self.answers is None else self.answers[0].kind if self.answers else "unknown"
+        if self.answers is None:
+            return None
+        return self.answers[0].kind if self.answers else "unknown"
 
     def show(
         self,
@@ -123,7 +128,10 @@ class QAItem(Item):
         skipped = 0
         if start > 200:  # Begin at a word shortly before the answer
             skipped = self.passage.rfind(" ", start - 200, start - 160) + 1 or start - 160
-        parts += [("\n" + "… " * bool(skipped) + self.passage[skipped:start], None), (self.passage[start:end], "gold")]
+        parts += [
+            ("\n" + ("… " if skipped else "") + self.passage[skipped:start], None),
+            (self.passage[start:end], "gold"),
+        ]
         ax = draw_text(ctx, [*parts, (self.passage[end : end + 4000], None)], figsize=figsize)
         if title:
             ax.set_title(title, parse_math=False)

@@ -102,8 +102,10 @@ class QALearner(BunchLearner):
         loader = self.dls.valid
         if source is not None:
             loader = self.dls.test_dl(read_questions(source, None, keeps_every_row=True))
-        threshold, reading = self._threshold(null_threshold), self._read(loader, 1, max_answer_tokens)
-        threshold = threshold_for(reading.windows.tokens.items, threshold) if null_threshold is None else threshold
+        threshold = self._threshold(null_threshold)
+        reading = self._read(loader, 1, max_answer_tokens)
+        if null_threshold is None:
+            threshold = threshold_for(reading.windows.tokens.items, threshold)
         return [answers[0] for answers in reading.answers(threshold)]
 
     def predict(self, item: object, rm_type_tfms: int | None = None, with_input: bool = False) -> tuple[Any, ...]:
@@ -167,7 +169,8 @@ def qa_learner(
 
     if not is_qa_loader(loader := dls.train):
         raise ValueError("qa_learner needs the loaders of a QABlock that has no target block beside it")
-    max_answer_tokens = loader.max_answer_tokens if max_answer_tokens is None else max_answer_tokens
+    if max_answer_tokens is None:
+        max_answer_tokens = loader.max_answer_tokens
     check_count("max_answer_tokens", max_answer_tokens)
     _check_threshold(null_threshold)
     if model is None:

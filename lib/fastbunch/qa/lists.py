@@ -32,7 +32,8 @@ def _hashes(passage: str) -> np.ndarray:
 
 def record_of(item: QAItem, held: set[int]) -> Record:
     "The record of `item`. It holds the passage unless that is among the keys in `held`, to which it is added."
-    hashes, first = _hashes(item.passage), item.answers[0] if item.answers else None
+    hashes = _hashes(item.passage)
+    first = item.answers[0] if item.answers else None
     start, end = trim(item.passage, first.start, first.end) if first and first.start >= 0 else (-1, -1)
     kind = -1 if item.kind is None else KINDS.index(item.kind)
     answers = item.answers and [(each.text, int(each.start), int(each.end), each.kind) for each in item.answers]
@@ -84,7 +85,9 @@ def _held_words(items: "QAItemList") -> Iterator[np.ndarray]:
 class QAItemList(ItemList[QAItem]):
     "Questions, packed. Indexing gives a `QAItem`."
 
-    kind, distinguishing_fields, _format = "qa", ("question", "history"), 2
+    kind = "qa"
+    distinguishing_fields = ("question", "history")
+    _format = 2
 
     @cached_property
     def _passages(self) -> _Passages:
@@ -117,7 +120,9 @@ class QAItemList(ItemList[QAItem]):
         kept = np.delete(np.arange(len(self)), list(indices))
         if not len(kept) or not len(others):
             return others if len(others) else self
-        origins, rows, n_before = [], np.empty(len(self), np.int64), 0
+        origins = []
+        rows = np.empty(len(self), np.int64)
+        n_before = 0
         for places, part in [(kept, self[kept]), (np.array(indices), others)]:
             copied = np.union1d(part._rows, part.holders()._rows)
             origins.append((part._store, copied))
@@ -137,13 +142,15 @@ class QAItemList(ItemList[QAItem]):
         return np.r_[firsts[pairs], np.c_[firsts[passage_of[others]], others]]
 
     def _chunks(self) -> Iterator[Columns]:
-        holders, is_first = self.holders()._rows, np.zeros(len(self), bool)
+        holders = self.holders()._rows
+        is_first = np.zeros(len(self), bool)
         is_first[np.unique(holders, return_index=True)[1]] = True
         blank = {"passage": "", "signature": NO_SIGNATURE}
         blank = {name: value for name, value in blank.items() if name in self._store.columns}
         end = 0
         for chunk in super()._chunks():
-            start, end = end, end + len(chunk["source"].offsets) - 1
+            start = end
+            end = end + len(chunk["source"].offsets) - 1
             held = [
                 {name: self._store.field(name, holders[at]) for name in blank} if is_first[at] else blank
                 for at in range(start, end)

@@ -24,7 +24,8 @@ from .item import QAItem
 from .lists import QAItemList, record_of, signed
 
 # %% ../../../nbs/api/qa/04_readers.ipynb #4e307933
-SUFFIXES, UNREAD_SUFFIXES = TABLES, (".xml", ".xls")
+SUFFIXES = TABLES
+UNREAD_SUFFIXES = (".xml", ".xls")
 DATA_COLUMNS = ("question", "questions", "qas", "paragraphs")  # A table with one of these is no table of metadata
 _PARSER_VERSION = 4  # Raise this whenever the same file would give other records, so that caches are rebuilt
 
@@ -56,7 +57,8 @@ def read_questions(
     if isinstance(source, list | tuple) and source:
         if any(all(isinstance(each, kind) for each in source) for kind in (Mapping, QAItem)):
             source = Source("<item 0>", list(source))
-    parse, key = partial(_parse, fields, keeps_every_row), [_PARSER_VERSION, fields, keeps_every_row]
+    parse = partial(_parse, fields, keeps_every_row)
+    key = [_PARSER_VERSION, fields, keeps_every_row]
     options |= {"unread_suffixes": UNREAD_SUFFIXES, "data_columns": [fields.get(name, name) for name in DATA_COLUMNS]}
     return read_items(QAItemList, source, parse, suffixes=SUFFIXES, key=key, before_parsing=load_signing, **options)
 

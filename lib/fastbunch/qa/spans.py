@@ -89,7 +89,9 @@ def _word_starts(passage: str) -> dict[str, list[int]]:
 
 def _pulls(passage: str, spans: list[Span], question: str) -> np.ndarray:
     "How close each of `spans` is to the words of `question`."
-    edges, word_starts, pulls = np.array(spans), _word_starts(passage), np.zeros(len(spans))
+    edges = np.array(spans)
+    word_starts = _word_starts(passage)
+    pulls = np.zeros(len(spans))
     for word in sorted(word_starts.keys() & _WORD.findall(question.casefold())):
         starts = np.array([-np.inf, *word_starts[word], np.inf])
         before = edges[:, 0] - starts[starts.searchsorted(edges[:, 0]) - 1] - len(word)
@@ -122,23 +124,31 @@ def scored_words(text: str) -> list[str]:
 
 def narrow_span(passage: str, start: int, end: int, answer: str) -> Span:
     "The part of the span with the best F1 against `answer`, and of those the shortest. With no match, all of it."
-    evidence, wanted = passage[start:end], Counter(scored_words(answer))
-    for match in _occurrences(evidence, answer.strip()) if wanted else ():
-        edges = evidence[max(match[0] - 1, 0) : match[0]] + evidence[match[1] : match[1] + 1]
-        if not any(char.isalnum() and unicodedata.east_asian_width(char) != "W" for char in edges):
-            return start + match[0], start + match[1]
+    evidence = passage[start:end]
+    wanted = Counter(scored_words(answer))
+    if wanted:
+        for match in _occurrences(evidence, answer.strip()):
+            edges = evidence[max(match[0] - 1, 0) : match[0]] + evidence[match[1] : match[1] + 1]
+            if not any(char.isalnum() and unicodedata.east_asian_width(char) != "W" for char in edges):
+                return start + match[0], start + match[1]
     pieces = [(match, scored_words(match[0])) for match in re.finditer(r"\S+", evidence)]
-    best, span, n_wanted = (0.0, 0), (0, len(evidence)), wanted.total()
+    best = (0.0, 0)
+    span = (0, len(evidence))
+    n_wanted = wanted.total()
     for number, (first, first_words) in enumerate(pieces):
-        missing, n_shared, n_words = dict(wanted), 0, 0
-        for last, words in pieces[number:] if wanted.keys() & first_words else ():
-            for word in words:
-                n_words += 1
-                if missing.get(word):
-                    missing[word] -= 1
-                    n_shared += 1
-            if (rank := (n_shared / (n_words + n_wanted), first.start() - last.end())) > best:
-                text = evidence[first.start() : last.end()].lstrip(string.punctuation)
-                left = last.end() - len(text)
-                best, span = rank, (left, left + len(text.rstrip(string.punctuation)))
+        missing = dict(wanted)
+        n_shared = 0
+        n_words = 0
+        if wanted.keys() & first_words:
+            for last, words in pieces[number:]:
+                for word in words:
+                    n_words += 1
+                    if missing.get(word):
+                        missing[word] -= 1
+                        n_shared += 1
+                if (rank := (n_shared / (n_words + n_wanted), first.start() - last.end())) > best:
+                    text = evidence[first.start() : last.end()].lstrip(string.punctuation)
+                    left = last.end() - len(text)
+                    best = rank
+                    span = (left, left + len(text.rstrip(string.punctuation)))
     return start + span[0], start + span[1]

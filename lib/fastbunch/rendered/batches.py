@@ -29,7 +29,9 @@ def finish_patches(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The patches, their attention, and which of them have text. Ink that strayed under the end marker counts as lost."
     patches, inked, faults = painted
-    bs, n_patches, rows = len(patches), inked[0].size, np.arange(len(patches))
+    bs = len(patches)
+    n_patches = inked[0].size
+    rows = np.arange(len(patches))
     inked = inked.reshape(bs, -1)
     if options.end_marker:
         strayed = inked[:, -1]
@@ -38,7 +40,8 @@ def finish_patches(
     n_used = (n_patches - inked[:, ::-1].argmax(1)) * inked.any(1) + options.end_marker
     if options.trim and may_trim:
         n_patches = max(int(n_used.max()), 1)
-        patches, inked = np.ascontiguousarray(patches[:, :, :n_patches]), inked[:, :n_patches].copy()
+        patches = np.ascontiguousarray(patches[:, :, :n_patches])
+        inked = inked[:, :n_patches].copy()
     flat = patches.reshape(bs, n_patches, options.height, options.width)
     if options.dither:
         dithered = np.array([Image.fromarray(image).convert("1").convert("L") for image in as_images(patches)])
@@ -70,7 +73,8 @@ def decoder_rows(text: np.ndarray, special: SpecialIds) -> tuple[np.ndarray, np.
     "What a masked model's decoder reads, and its labels."
     labels = text if text.shape[1] else np.full((len(text), 1), IGNORE)
     ids = np.empty_like(labels)
-    ids[:, 0], ids[:, 1:] = special.start, np.where(labels[:, 1:] == IGNORE, special.pad, labels[:, :-1])
+    ids[:, 0] = special.start
+    ids[:, 1:] = np.where(labels[:, 1:] == IGNORE, special.pad, labels[:, :-1])
     return ids, labels
 
 
@@ -98,7 +102,8 @@ def causal_rows(
     "The ids, attention and labels of rows that start with the start token and the image."
     lead = np.array([special.start, *(() if seen is None else image_ids(seen.shape[1], seen.shape[2], special))])
     targets = np.concatenate([np.tile(lead, (len(text), 1)), text], 1)
-    ids, attention = np.where(targets == IGNORE, special.pad, targets), (targets != IGNORE).astype(np.int64)
+    ids = np.where(targets == IGNORE, special.pad, targets)
+    attention = (targets != IGNORE).astype(np.int64)
     if seen is not None:
         patch_places(attention, *seen.shape[1:])[:] = seen
     targets[:, : len(lead)] = np.where(lead == special.row_break, lead, IGNORE)
@@ -110,7 +115,8 @@ def causal_rows(
 def _flatten(patches: Tensor, channels: int, coordinates: bool, moments: tuple[Tensor, Tensor] | None) -> Tensor:
     "Patches of `(batch, row, column, values)` as vectors, with each value `channels` times."
     bs, n_rows, n_columns, n_values = patches.shape
-    shape, device = (bs, n_rows, n_columns, 2 * coordinates + n_values * channels), patches.device
+    shape = (bs, n_rows, n_columns, 2 * coordinates + n_values * channels)
+    device = patches.device
     # NumPy asks the system for large pages, which spares most of the page faults.
     flat = (
         torch.from_numpy(np.empty(shape, np.float32))
@@ -120,7 +126,8 @@ def _flatten(patches: Tensor, channels: int, coordinates: bool, moments: tuple[T
     if coordinates:
         flat[..., 0] = torch.arange(1, n_rows + 1, device=device)[:, None]
         flat[..., 1] = torch.arange(1, n_columns + 1, device=device)
-    pixels, step = flat[..., 2 * coordinates :].unflatten(-1, (n_values, channels)), 1 if patches.is_cpu else bs
+    pixels = flat[..., 2 * coordinates :].unflatten(-1, (n_values, channels))
+    step = 1 if patches.is_cpu else bs
     for rows in (slice(start, start + step) for start in range(0, bs, step)):  # One image fits the processor's cache
         values = patches[rows].float()
         values = values.div_(255) if moments is None else (values - moments[0][rows]) / moments[1][rows]

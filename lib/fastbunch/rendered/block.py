@@ -54,7 +54,9 @@ class RenderedTextBlock(Block):
         self.settings = make_settings(self.preset, **{name: getattr(self, name) for name in names})
 
     def declare(self) -> dict[str, Any]:
-        settings, masking, item_tfms = self.settings, self.settings.masking, list[Any]()
+        settings = self.settings
+        masking = self.settings.masking
+        item_tfms: list[Any] = []
         if masking.text:
             item_tfms.append(transforms.MaskText(masking.text, masking.merge))
         if settings.mode != "text":

@@ -123,7 +123,8 @@ class RenderedTextCollator(TaggingCollator):
         block, layout = self.block, self.block.settings.layout
         if block.settings.mode in ("causal", "text"):
             raise ValueError(f"mode={block.settings.mode!r} predicts text, so it cannot stand before a TagsBlock")
-        layout = replace(layout, spacing="words") if layout.spacing == "continuous" else layout
+        if layout.spacing == "continuous":
+            layout = replace(layout, spacing="words")
         self.block = replace(
             block, mode="pixels", layout=layout, masking=Masking(patches=0), tokens=block.tokens or Tokens()
         )
@@ -164,7 +165,8 @@ class RenderedTextCollator(TaggingCollator):
     def admit(self, items: TextItemList, parent: Any) -> None:
         "Report the documents that do not fit their one row."
         if self.draws and (drawer := self._render_text().drawer).reports_cuts:
-            side = "training" if self.training else "test" if self.run.is_test else "validation"
+            held_out = "test" if self.run.is_test else "validation"
+            side = "training" if self.training else held_out
             drawer.report_cuts(items, f"The {side} set")
 
     def _documents(self, pack: TextItemList | TextPack) -> Documents:
@@ -185,7 +187,8 @@ class RenderedTextCollator(TaggingCollator):
         return Paging(documents, first_pages(self.settings, documents), False)
 
     def _paging(self, pack: TextPack) -> Paging:
-        documents, settings = self._documents(pack), self.settings
+        documents = self._documents(pack)
+        settings = self.settings
         if not continues(settings, documents):
             return self._one_row_each(documents)
         if pack.drawer is not None:
@@ -196,7 +199,8 @@ class RenderedTextCollator(TaggingCollator):
 
     def _known_paging(self, pack: TextPack) -> Paging:
         "Paginates only if the items are new, or something that matters to the layout is."
-        (store, places, _), (keys, augment, mask, is_masked) = pack.items.column("keys"), pack.variation
+        store, places, _ = pack.items.column("keys")
+        keys, augment, mask, is_masked = pack.variation
         conditions: tuple[Any, ...] = places.tobytes(), pack.drawer and pack.drawer.fitter
         if augment and (self.settings.augment.fonts or self.settings.augment.sizes) or mask is not None:
             conditions += keys.tobytes(), mask and vars(mask).copy(), is_masked is None or is_masked.tobytes()
@@ -253,8 +257,11 @@ class RenderedTextCollator(TaggingCollator):
         "At each word's first patch: its number in its text, from 1, and its tag."
         rows, numbers, places = first_patches(pack.drawer.fitter, fitted, documents, pages)
         tags, tag_starts, _ = self.tag_ids(documents.items[pages.documents])
-        word_numbers, labels, places = np.zeros(shape, np.int64), np.full(shape, IGNORE), places.clip(max=shape[1] - 1)
-        word_numbers[rows, places], labels[rows, places] = numbers + 1, tags[tag_starts[rows] + numbers]
+        word_numbers = np.zeros(shape, np.int64)
+        labels = np.full(shape, IGNORE)
+        places = places.clip(max=shape[1] - 1)
+        word_numbers[rows, places] = numbers + 1
+        labels[rows, places] = tags[tag_starts[rows] + numbers]
         for at in np.flatnonzero(word_numbers[rows, places] != numbers + 1):
             reason = f"word {numbers[at] + 1} takes no room, so its tag is not scored"
             pack.drawer.faults.note(UNSEEN, documents.source(pages.documents[rows[at]]), reason, pack.drawer.errors)
@@ -265,7 +272,8 @@ class RenderedTextCollator(TaggingCollator):
     ) -> tuple[np.ndarray, ...]:
         window, counts = fitted.window, fitted.counts
         if settings.tokens.overflow == "label":
-            window, counts = documents.window(pages.documents, pages.offsets, pages.counts), pages.counts
+            window = documents.window(pages.documents, pages.offsets, pages.counts)
+            counts = pages.counts
         text = packed_left(window.ids, window.is_drawn & (np.arange(window.ids.shape[1]) < counts[:, None]))
         return decoder_rows(text, self.special_ids)
 

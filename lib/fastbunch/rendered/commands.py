@@ -36,7 +36,8 @@ read, WANTED = text_commands.read, text_commands.WANTED
 
 def describe(items: TextItemList) -> dict[str, Any]:
     "Facts for `check`."
-    counts, default = Counter[str](), font_chain(None)
+    counts: Counter[str] = Counter()
+    default = font_chain(None)
     for text in items.texts():
         counts.update(text)
     private = {char for char in counts if unicodedata.category(char) == "Co"}

@@ -73,7 +73,8 @@ def _pieces(items: TextItemList) -> Iterator[tuple[str, bool]]:
             *pieces, rest = pieces_of(str(data[start:end], "utf-8", "surrogatepass"))
             yield from ((piece, False) for piece in pieces)
         else:
-            decoder, rest = codecs.getincrementaldecoder("utf-8")("surrogatepass"), ""
+            decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
+            rest = ""
             for at in range(start, end, _BLOCK):
                 *pieces, rest = pieces_of(rest + decoder.decode(bytes(data[at : min(at + _BLOCK, end)])), longest=0)
                 yield from ((piece, False) for piece in pieces)
@@ -91,7 +92,10 @@ def _ends(text: str, tokens: np.ndarray, origin: int) -> np.ndarray:
 
 
 def _tokenise(backend: Tokenizer, items: TextItemList) -> Iterator[Columns]:
-    waiting, held, bounds, origin = deque[tuple[str, bool]](), bytearray(), [0], 0
+    waiting: deque[tuple[str, bool]] = deque()
+    held = bytearray()
+    bounds = [0]
+    origin = 0
 
     def texts() -> Iterator[str]:
         for piece in _pieces(items):
@@ -104,7 +108,8 @@ def _tokenise(backend: Tokenizer, items: TextItemList) -> Iterator[Columns]:
             tokens[:, 1] = _ends(text, tokens, origin)
             held += tokens[:, :2].tobytes()  # This grows in place
             origin = 0 if is_last else origin + len(text.encode())
-            bounds += [len(held) // 8] * is_last
+            if is_last:
+                bounds.append(len(held) // 8)
         if len(bounds) > 1:
             pairs = np.frombuffer(held, np.int32).reshape(-1, 2)
             yield {"values": Column(pairs[: bounds[-1]], np.array(bounds))}
@@ -131,7 +136,8 @@ _BYTES = Spellings(np.frombuffer(bytes(range(256)), np.uint8), np.arange(257, dt
 
 def spellings_of(tokenizer: FastTokenizer) -> Spellings:
     "The table for a tokenizer. Its token for unknown text is drawn by name."
-    unknown, others = tokenizer.unk_token_id, (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
+    unknown = tokenizer.unk_token_id
+    others = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
     return _spellings(vocabulary_of(tokenizer), None if unknown in others else unknown)
 
 
@@ -150,7 +156,8 @@ def _spellings(vocabulary: Vocabulary, unknown: int | None) -> Spellings:
 # %% ../../../nbs/api/rendered/04_documents.ipynb #03ce8161
 def _spelt(spellings: Spellings, items: TextItemList) -> Iterator[tuple[str, bool]]:
     "The text of each row of ids, without the tokens that are all ASCII."
-    (values, starts, lengths), (data, offsets, _) = items.column("ids"), spellings
+    values, starts, lengths = items.column("ids")
+    data, offsets, _ = spellings
     is_wanted = np.append(np.diff(offsets_of(data >= 128)[offsets]) > 0, False)
     spelling, bounds = data.tobytes(), offsets.tolist()
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
@@ -160,7 +167,8 @@ def _spelt(spellings: Spellings, items: TextItemList) -> Iterator[tuple[str, boo
 
 
 def _unusual(spellings: Spellings | None, items: TextItemList) -> Iterator[set[str]]:
-    default, own = font_chain(None), set[str]()
+    default = font_chain(None)
+    own: set[str] = set()
     for text, is_last in _pieces(items) if spellings is None else _spelt(spellings, items):
         own.update(() if text.isascii() else text)
         if is_last:
@@ -200,7 +208,8 @@ def unusual_characters(items: TextItemList, tokenizer: FastTokenizer | None) -> 
     "The characters of `items` that DejaVu Sans lacks; first those that the most documents have."
     if not len(items) or (tokenizer is None and holds_ids(items)):
         return ""
-    found, counts = _surveyed("rendered-characters", _find_unusual, items, tokenizer), np.zeros(0x110000, np.int64)
+    found = _surveyed("rendered-characters", _find_unusual, items, tokenizer)
+    counts = np.zeros(0x110000, np.int64)
     found = found[found.column("values")[2] > 0]
     if not len(found):
         return ""
@@ -233,7 +242,8 @@ def _read_text(
             window.first[row, i] = origins[row] + greater(end, ~end)
             window.ids[row, i], end = pairs[firsts[row] + i, 0], pairs[firsts[row] + i, 1]
             window.last[row, i] = origins[row] + greater(end, ~end)
-            window.is_drawn[row, i], window.is_joined[row, i] = True, end < 0
+            window.is_drawn[row, i] = True
+            window.is_joined[row, i] = end < 0
 
 
 @lean
@@ -244,7 +254,8 @@ def _read_spelt(window: Window, ids: np.ndarray, firsts: np.ndarray, counts: np.
             token = np.uint64(ids[np.uint64(firsts[row] + i)])
             if token >= np.uint64(len(spellings.is_drawn)):
                 return row
-            first, last = spellings.offsets[token], spellings.offsets[token + np.uint64(1)]
+            first = spellings.offsets[token]
+            last = spellings.offsets[token + np.uint64(1)]
             window.ids[row, i], window.first[row, i], window.last[row, i] = token, first, last
             window.is_drawn[row, i] = spellings.is_drawn[token]
             window.is_joined[row, i] = first < last and spellings.data[first] & 0xC0 == 0x80
@@ -303,10 +314,13 @@ class Documents:
 
     def window(self, which: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> Window:
         "Up to `counts` tokens from `offsets` on, of the documents numbered `which`."
-        counts, firsts = np.minimum(counts, self.lengths[which] - offsets), self.starts[which] + offsets
+        counts = np.minimum(counts, self.lengths[which] - offsets)
+        firsts = self.starts[which] + offsets
         shape = len(which), max(counts.max(), 1)
-        data, ids = _read_only(self.text if self.spellings is None else self.spellings.data), _read_only(self.ids)
-        (is_drawn, is_joined), (first, last) = np.zeros((2, *shape), bool), np.zeros((2, *shape), np.int64)
+        data = _read_only(self.text if self.spellings is None else self.spellings.data)
+        ids = _read_only(self.ids)
+        is_drawn, is_joined = np.zeros((2, *shape), bool)
+        first, last = np.zeros((2, *shape), np.int64)
         window = Window(np.full(shape, -1), is_drawn, is_joined, first, last, data)
         if self.spellings is None:
             _read_text(window, ids, firsts, counts, offsets, self.text_starts[which])
@@ -317,7 +331,8 @@ class Documents:
 
     def boundaries(self, which: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         "`ends`, each moved back to the start of a character if that is after `starts`."
-        moved, todo = ends.copy(), np.arange(len(ends))
+        moved = ends.copy()
+        todo = np.arange(len(ends))
         while len(todo := todo[moved[todo] > starts[todo]]):
             todo = todo[self.window(which[todo], moved[todo], np.ones_like(todo)).is_joined[:, 0]]
             moved[todo] -= 1

@@ -48,7 +48,8 @@ def _compose(
 ) -> None:
     data = window.data
     for row in range(len(codes)):
-        line, n = codes[row], _put(codes[row], np.int64(0), prefix)
+        line = codes[row]
+        n = _put(codes[row], np.int64(0), prefix)
         code, n_wanted, last, is_masked = 0, 0, -1, False
         for token in range(places.shape[1]):
             is_real = token < masked.shape[1] and window.is_drawn[row, token]
@@ -56,7 +57,8 @@ def _compose(
             if not (is_real and token and window.is_joined[row, token]):
                 if n_wanted:
                     line[n], n, n_wanted = 0xFFFD, n + 1, 0
-                places[row, token], is_masked = n, is_real and masked[row, token]
+                places[row, token] = n
+                is_masked = is_real and masked[row, token]
             if is_real & is_masked & ~(merge[row] & (last == MASK)):
                 line[n], n, last = MASK, n + 1, MASK
             if is_masked or not is_real:
@@ -64,7 +66,9 @@ def _compose(
             for at in range(window.first[row, token], window.last[row, token]):
                 byte: Any = np.int64(data[np.uint64(at)])
                 if (byte >= 32) & (byte < 128) & (last >= 0) & (n_wanted == 0):
-                    line[np.uint64(n)], n, last = byte, n + 1, byte
+                    line[np.uint64(n)] = byte
+                    n = n + 1
+                    last = byte
                     continue
                 if byte & 0xC0 == 0x80:
                     code, n_wanted = (code << 6 | byte & 63, n_wanted - 1) if n_wanted else (0xFFFD, 0)
@@ -78,7 +82,8 @@ def _compose(
                 if (code >= 10) & (code <= 13) | (code == 0x85) | (code | 1 == 0x2029):
                     n = n if (code == 10) & (last == 13) else _put(line, n, newline)
                 elif (code != 32) | (last >= 0):
-                    line[n], n = 0xFFFD if (code >= MASK) | (code >> 11 == 0xD800 >> 11) else code, n + 1
+                    line[n] = 0xFFFD if (code >= MASK) | (code >> 11 == 0xD800 >> 11) else code
+                    n = n + 1
                 last = code
 
 # %% ../../../nbs/api/rendered/05_fitting.ipynb #e063943b
@@ -92,7 +97,10 @@ def _shorten(
     counts: np.ndarray,  # (rows,): lowered to the most tokens that end within those
 ) -> None:
     for row in rows:
-        count, most, limit, end = 0, counts[row], consumed[row], places[row, -1]
+        count = 0
+        most = counts[row]
+        limit = consumed[row]
+        end = places[row, -1]
         for _ in range(2):
             for candidate in range(most, 0, -1):
                 place = places[row, candidate]
@@ -190,12 +198,14 @@ class Fitter:
 
     def check_prefix(self) -> None:
         "Refuse a prefix that fills the screenshot, in any font and size."
-        first, length = np.zeros(1, np.int64), len(self.prefix)
-        for font, size in np.ndindex(len(self.fonts), len(self.renderer.sizes)) if length else ():
-            lines = self.renderer.begin(self.prefix[None], first + length, first + self.fonts[font], first + size)
-            self.renderer.lay_out(lines, first)
-            if lines.consumed[0] < length:
-                raise ValueError(f"The prefix {self.settings.layout.prefix!r} leaves no room for text")
+        first = np.zeros(1, np.int64)
+        length = len(self.prefix)
+        if length:
+            for font, size in np.ndindex(len(self.fonts), len(self.renderer.sizes)):
+                lines = self.renderer.begin(self.prefix[None], first + length, first + self.fonts[font], first + size)
+                self.renderer.lay_out(lines, first)
+                if lines.consumed[0] < length:
+                    raise ValueError(f"The prefix {self.settings.layout.prefix!r} leaves no room for text")
 
     def _styles(self, documents: Documents, pages: Pages, variation: Variation) -> tuple[np.ndarray, ...]:
         "The font, the size and the regions of each row."
@@ -211,10 +221,14 @@ class Fitter:
         self, window: Window, most: np.ndarray, masked: np.ndarray, styles: Sequence[np.ndarray], merge: np.ndarray
     ) -> Fitted:
         "Lay out the first `most` tokens of each row, and cut them to what fits."
-        (bs, n_tokens), renderer, (fonts, sizes, regions) = window.ids.shape, self.renderer, styles
+        bs, n_tokens = window.ids.shape
+        renderer = self.renderer
+        fonts, sizes, regions = styles
         n_bytes = int((window.last - window.first).sum(1).max())
         codes = np.empty((bs, len(self.prefix) + n_tokens + n_bytes * max(len(self.newline), 1)), np.int32)
-        places, rows, counts = np.empty((bs, n_tokens + 1), np.int64), np.arange(bs), most.copy()
+        places = np.empty((bs, n_tokens + 1), np.int64)
+        rows = np.arange(bs)
+        counts = most.copy()
         _compose(window, masked, merge, self.prefix, self.newline, codes, places)
         lines = renderer.begin(codes, places[:, -1].copy(), fonts, sizes)
         lines.texts.regions[:] = regions
@@ -285,7 +299,8 @@ def continues(settings: Settings, documents: Documents) -> bool:
 
 
 def _next_pages(fitter: Fitter, documents: Documents, pages: Pages, ends: np.ndarray, variation: Variation) -> Pages:
-    (which, offsets, counts, n_drawn), settings = pages, fitter.settings
+    which, offsets, counts, n_drawn = pages
+    settings = fitter.settings
     if settings.tokens.overflow == "label":
         return pages._replace(counts=documents.boundaries(which, offsets, offsets + counts) - offsets)
     n_drawn = fitter.fit(documents, pages, variation).counts
@@ -306,7 +321,8 @@ def paginate(fitter: Fitter, documents: Documents, variation: Variation) -> Page
     ends = np.minimum(starts + _SECTION * step, documents.lengths[which])
     later = np.flatnonzero(starts)
     starts[later] = ends[later - 1] = documents.boundaries(which[later], starts[later - 1], starts[later])
-    found, together = [], max(_TOGETHER // step, 32)
+    found = []
+    together = max(_TOGETHER // step, 32)
     with tqdm(total=ends.sum() - starts.sum(), desc="Paginating", unit="token", delay=2, leave=False) as bar:
         todo = np.arange(len(which))
         while len(todo):
@@ -335,15 +351,19 @@ def drawn_counts(fitter: Fitter, documents: Documents, pages: Pages) -> np.ndarr
 
 def fitting_width(settings: Settings, documents: Documents, fallbacks: tuple[Font, ...]) -> int:
     "The width of `settings` or, if some of `documents` need it, a greater one."
-    width, step, most = settings.width, 16 * settings.patches.width, MOST_PATCHES * settings.patches.width
+    width = settings.width
+    step = 16 * settings.patches.width
+    most = MOST_PATCHES * settings.patches.width
     largest = replace(settings, font_size=max([settings.font_size, *settings.augment.sizes]), augment=Augment())
     for font in settings.font[0], *settings.augment.fonts:
-        pages, chain = first_pages(settings, documents), load_fonts([font, *settings.font])
+        pages = first_pages(settings, documents)
+        chain = load_fonts([font, *settings.font])
         while width < most:
             counts = drawn_counts(fitter_for(replace(largest, width=width, font=chain), fallbacks), documents, pages)
             is_cut = counts < pages.counts
             if not is_cut.any():
                 break
             growth = min((pages.counts / counts.clip(1)).max(), 2)  # The start of a text says little of the rest
-            pages, width = pages.of(is_cut), min(math.ceil(1.25 * growth * width / step) * step, most)
+            pages = pages.of(is_cut)
+            width = min(math.ceil(1.25 * growth * width / step) * step, most)
     return width

@@ -20,7 +20,9 @@ from .renderer.images import renderer_for
 
 # %% ../../../nbs/api/rendered/01_item.ipynb #c2398958
 _FOLD, _SHOWN = 512, 288  # The width of a folded strip, and the most of its height that is shown
-_HIDDEN, _GAP, _CAPTION = np.array([255, 200, 90]), 225, np.array([30, 80, 170])
+_HIDDEN = np.array([255, 200, 90])
+_GAP = 225
+_CAPTION = np.array([30, 80, 170])
 
 
 def _folded(picture: np.ndarray, is_rtl: bool) -> np.ndarray:
@@ -56,7 +58,9 @@ class Screenshot:
         fonts: Sequence[Font] = (),  # For the caption, before the installed ones
         is_rtl: bool = False,  # Whether the pixels are read from right to left
     ) -> None:
-        self.pixels, self.text, self.fonts = np.asarray(pixels), text, tuple(fonts)
+        self.pixels = np.asarray(pixels)
+        self.text = text
+        self.fonts = tuple(fonts)
         self.is_rtl = is_rtl
         self.hidden = np.zeros(self.pixels.shape, bool) if hidden is None else hidden
 
@@ -81,7 +85,8 @@ class Screenshot:
         width = max(shot.shape[1], 384)
         parts = [np.pad(shot, [(3, 3), (0, width - shot.shape[1]), (0, 0)], constant_values=_GAP)]
         if self.text:
-            chain, text = font_chain(self.fonts), " ".join(self.text.split())
+            chain = font_chain(self.fonts)
+            text = " ".join(self.text.split())
             caption = renderer_for(chain, 12, width, 96, fallbacks=find_fallbacks(dict.fromkeys(text), chain)).draw(
                 text
             )[0]

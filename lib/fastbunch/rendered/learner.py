@@ -102,7 +102,9 @@ def _greedy(model: MaskedScreenshotLM, tensors: Tensors) -> Tensor:
 def _reconstructions(model: nn.Module, dl: PlannedDL, batch: Batch) -> list[Reconstruction]:
     "One for each row of `batch`, which came from `dl`."
     batch = send(batch, next(model.parameters()).device)
-    inputs, tensors, mode = batch[: dl.n_inp], dl.named(batch), dl.settings.mode
+    inputs = batch[: dl.n_inp]
+    tensors = dl.named(batch)
+    mode = dl.settings.mode
     labels = tensors["labels"]
     outputs, guesses = model(*inputs), labels
     if mode != "pixels":
@@ -111,7 +113,8 @@ def _reconstructions(model: nn.Module, dl: PlannedDL, batch: Batch) -> list[Reco
     given, predicted = ([row[-1] for row in dl.decode_batch(each, len(labels))] for each in (batch, guessed))
     if not isinstance(outputs, Tensor):
         patches, seen, decoder = tensors["patches"], tensors["attention"], dl.collator.row_decoder
-        seen = patch_places(seen, *patches.shape[1:3]) if mode == "causal" else seen
+        if mode == "causal":
+            seen = patch_places(seen, *patches.shape[1:3])
         *_, pixels, _, scored = outputs
         arrays = (each.cpu().numpy() for each in (seen, patches, pixels.float(), scored))
         for shot, attention, *row in zip(predicted, *arrays, strict=True):
@@ -219,7 +222,7 @@ def rendered_learner(
     mode = dls.settings.mode
     options: dict[str, Any] = {
         "loss_func": PatchLoss() if mode == "pixels" else ScreenshotLoss(),
-        "metrics": [PixelLoss()] * (mode != "text") + [TextLoss()] * (mode != "pixels"),
+        "metrics": ([PixelLoss()] if mode != "text" else []) + ([TextLoss()] if mode != "pixels" else []),
     }
     if not isinstance(model, nn.Module):
         check_choice("model", name := "small" if model is None else model, tuple(_MODELS))

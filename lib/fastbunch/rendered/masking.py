@@ -38,11 +38,18 @@ def _hide(counts: np.ndarray, targets: np.ndarray, max_span: int, keys: np.ndarr
     "Set `targets` of the first `counts` places in each row of `hidden`."
     n_short = -greater(-max_span, -4)
     for row in range(len(keys)):
-        n, wanted, key, n_draws, refusals = counts[row], targets[row], keys[row], np.int64(0), 0
+        n = counts[row]
+        wanted = targets[row]
+        key = keys[row]
+        n_draws = np.int64(0)
+        refusals = 0
         while (wanted > 0) & (max_span > 0) & (refusals < 100):
             length = -greater(-(_below(key, n_draws, max_span + n_short) % max_span + 1), -n)
             start = _below(key, n_draws + 1, n - length + 1)
-            n_draws, refusals, n_new, is_crowded = n_draws + 2, refusals + 1, length, False
+            n_draws = n_draws + 2
+            refusals = refusals + 1
+            n_new = length
+            is_crowded = False
             for i in range(greater(start - length, 0), -greater(-start - 2 * length, -n)):
                 is_inside = (start <= i) & (i < start + length)
                 n_new, is_crowded = n_new - (hidden[row, i] & is_inside), is_crowded | hidden[row, i] & ~is_inside
@@ -51,14 +58,16 @@ def _hide(counts: np.ndarray, targets: np.ndarray, max_span: int, keys: np.ndarr
                     hidden[row, i] = True
                 wanted, refusals = wanted - n_new, 0
         while wanted:
-            place, n_draws = _below(key, n_draws, n), n_draws + 1
+            place = _below(key, n_draws, n)
+            n_draws = n_draws + 1
             wanted -= not hidden[row, place]
             hidden[row, place] = True
 
 
 def hide_patches(inked: np.ndarray, share: float, max_span: int, keys: np.ndarray) -> np.ndarray:
     "For each row of `inked`, `share` of its true places, rounded up. A `max_span` of 0 picks them singly."
-    counts, (mask, hidden) = inked.sum(1), np.zeros((2, *inked.shape), bool)
+    counts = inked.sum(1)
+    mask, hidden = np.zeros((2, *inked.shape), bool)
     if share:
         _hide(counts, counts - (counts * (1 - share)).astype(np.int64), max_span, keys, hidden)
         mask[inked] = hidden[np.arange(inked.shape[1]) < counts[:, None]]

@@ -50,13 +50,13 @@ class _Masked(nn.Module):
 
     def _make(self, n_patches: int, patch_size: tuple[int, int]) -> None:
         "The layers around `encoder` and `pixel_decoder`."
-        n_values, width, pixel_width = (
-            patch_size[0] * patch_size[1],
-            self.encoder.size.width,
-            self.pixel_decoder.size.width,
-        )
-        self.project, self.first = nn.Linear(n_values, width), nn.Parameter(0.02 * torch.randn(width))
-        self.narrow, self.gap = nn.Linear(width, pixel_width), nn.Parameter(0.02 * torch.randn(pixel_width))
+        n_values = patch_size[0] * patch_size[1]
+        width = self.encoder.size.width
+        pixel_width = self.pixel_decoder.size.width
+        self.project = nn.Linear(n_values, width)
+        self.first = nn.Parameter(0.02 * torch.randn(width))
+        self.narrow = nn.Linear(width, pixel_width)
+        self.gap = nn.Parameter(0.02 * torch.randn(pixel_width))
         self.pixel_head = nn.Linear(pixel_width, n_values)
         for name, size in ("places", width), ("pixel_places", pixel_width):
             self.register_buffer(name, pad(grid_positions(n_patches, size), (0, 0, 1, 0)), persistent=False)
@@ -120,7 +120,8 @@ class MaskedScreenshotLM(_Masked):
     ) -> None:
         super().__init__()
         self.encoder, self.pixel_decoder = Stack(encoder, "vit"), Stack(pixel_decoder, "vit")
-        self.text_decoder, width = Stack(text_decoder, "decoder", encoder[1]), text_decoder[1]
+        self.text_decoder = Stack(text_decoder, "decoder", encoder[1])
+        width = text_decoder[1]
         self._make(n_patches, patch_size)
         self.tokens, self.token_places = _embedding(vocab_size, width), _embedding(length, width)
         self.token_places.weight.data = waves(torch.arange(length), width)  # A start, from which they are learnt
@@ -157,15 +158,20 @@ class CausalScreenshotLM(nn.Module):
         size: StackSize = _LLAMA,  # Of the transformer
     ) -> None:
         super().__init__()
-        n_values, self.stack, width = patch_size[0] * patch_size[1], Stack(size, "llama"), size[1]
-        self.tokens, self.head = _embedding(vocab_size, width), nn.Linear(width, vocab_size, bias=False)
+        n_values = patch_size[0] * patch_size[1]
+        self.stack = Stack(size, "llama")
+        width = size[1]
+        self.tokens = _embedding(vocab_size, width)
+        self.head = nn.Linear(width, vocab_size, bias=False)
         self.project, self.pixel_head = nn.Linear(n_values, width), nn.Linear(width, n_values)
 
     def forward(self, *inputs: Tensor) -> Any:
         *image, ids, attention = inputs
-        x, seen = self.tokens(ids), attention.bool()
+        x = self.tokens(ids)
+        seen = attention.bool()
         if image:
-            ink, grid = _ink(image[0]), image[0].shape[1:3]
+            ink = _ink(image[0])
+            grid = image[0].shape[1:3]
             patch_places(x, *grid)[:] = self.project(ink).unflatten(1, grid)
         latest = (seen * torch.arange(seen.shape[1], device=seen.device)).cummax(1).values
         states = self.stack(x, seen).take_along_dim(latest[..., None], 1)
@@ -176,7 +182,8 @@ class CausalScreenshotLM(nn.Module):
 
 # %% ../../../nbs/api/rendered/14_model.ipynb #5f30e8aa
 def _mean_error(outputs: Outputs, reduction: str) -> Tensor:
-    over, (errors, scored) = 1 if reduction == "none" else None, outputs[-2:]
+    over = 1 if reduction == "none" else None
+    errors, scored = outputs[-2:]
     return (errors * scored).sum(over) / scored.sum(over).clamp(min=1)
 
 

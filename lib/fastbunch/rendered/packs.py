@@ -125,7 +125,9 @@ def _checked_image(image: Any) -> Any:
 
 
 def _joined_variation(items: TextItemList, packs: Sequence[TextPack | None]) -> Variation:
-    keys, is_masked, variations = item_keys(items, 0, None), np.zeros(len(items), bool), []
+    keys = item_keys(items, 0, None)
+    is_masked = np.zeros(len(items), bool)
+    variations = []
     for number, pack in enumerate(packs):
         if pack is not None:
             variations.append(variation := pack.variation)

@@ -31,7 +31,9 @@ class Faults:
     "What has gone wrong so far. It names documents, so an export gets an empty one."
 
     def __init__(self) -> None:
-        self.report, self.sources, self.lock = Report(), defaultdict[int, set[str]](set), threading.Lock()
+        self.report = Report()
+        self.sources = defaultdict[int, set[str]](set)
+        self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Faults, ()
@@ -39,7 +41,8 @@ class Faults:
     def note(self, kind: int, source: str, reason: str, errors: Errors) -> None:
         "Keep an entry for each source and kind of fault."
         with self.lock:
-            known, entry = self.sources[kind], Report()
+            known = self.sources[kind]
+            entry = Report()
             entry.repair(source, reason)
             if errors == "raise" or not known:
                 announce(entry, errors)
@@ -110,10 +113,12 @@ class ScreenshotDrawer:
 
     def report_cuts(self, items: TextItemList, name: str) -> None:
         "Say how much of `items`, which are the set of that `name`, finds no room."
-        documents, settings = self.documents(items), self.settings
+        documents = self.documents(items)
+        settings = self.settings
         counts = drawn_counts(self.fitter, documents, first_pages(settings, documents))
         if n_cut := int((counts < documents.lengths).sum()):
-            share, entry = int(100 * counts.sum() / documents.lengths.sum()), Report()
+            share = int(100 * counts.sum() / documents.lengths.sum())
+            entry = Report()
             entry.repair(
                 name,
                 f"{n_cut:,} of {len(items):,} documents are cut to fit {settings.height}×{settings.width} pixels, so "

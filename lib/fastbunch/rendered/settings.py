@@ -154,7 +154,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, get_args(Mode))
         for name in "fallback", "fit_fonts", "layout", "patches", "masking", "tokens", "augment":
-            value, kind = getattr(self, name), type(getattr(Settings, name))
+            value = getattr(self, name)
+            kind = type(getattr(Settings, name))
             if not isinstance(value, kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
         check_count("height", self.height, self.patches.height)

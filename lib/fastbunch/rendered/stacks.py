@@ -34,19 +34,23 @@ def waves(positions: Tensor, size: int) -> Tensor:
 
 def grid_positions(n_patches: int, width: int) -> Tensor:
     "MAE's fixed positions, read row by row from the smallest square that holds the patches."
-    side, places = math.isqrt(n_patches - 1) + 1, torch.arange(n_patches)
+    side = math.isqrt(n_patches - 1) + 1
+    places = torch.arange(n_patches)
     return torch.cat([waves(places % side, width // 2), waves(places // side, width // 2)], 1)
 
 # %% ../../../nbs/api/rendered/13_stacks.ipynb #e9c4bd60
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    (first, second), (sin, cos) = x.chunk(2, -1), turns.chunk(2, -1)
+    first, second = x.chunk(2, -1)
+    sin, cos = turns.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int, source_width: int, bias: bool) -> None:
         super().__init__()
-        self.heads, self.queries, self.merge = heads, nn.Linear(width, width, bias), nn.Linear(width, width, bias)
+        self.heads = heads
+        self.queries = nn.Linear(width, width, bias)
+        self.merge = nn.Linear(width, width, bias)
         self.entries = nn.Linear(source_width, 2 * width, bias)
 
     def forward(self, x: Tensor, source: Tensor, mask: Tensor | None, turns: Tensor | None = None) -> Tensor:
@@ -61,12 +65,15 @@ class _Attention(nn.Module):
 class _Block(nn.Module):
     def __init__(self, size: StackSize, kind: Kind, source_width: int) -> None:
         super().__init__()
-        (_, width, heads, mlp), bias, self.kind = size, kind != "llama", kind
+        _, width, heads, mlp = size
+        bias = kind != "llama"
+        self.kind = kind
         norm = nn.LayerNorm if bias else nn.RMSNorm
         self.norms = nn.ModuleList(norm(width, 1e-5) for _ in range(2 + (kind == "decoder")))
         self.attention = _Attention(width, heads, width, bias)
         self.across = _Attention(width, heads, source_width, bias) if kind == "decoder" else None
-        self.up, self.down = nn.Linear(width, mlp * (1 + (kind != "vit")), bias), nn.Linear(mlp, width, bias)
+        self.up = nn.Linear(width, mlp * (1 + (kind != "vit")), bias)
+        self.down = nn.Linear(mlp, width, bias)
 
     def forward(
         self, x: Tensor, mask: Tensor | None, turns: Tensor | None, source: tuple[Tensor, Tensor] | None
@@ -87,7 +94,8 @@ class Stack(nn.Module):
 
     def __init__(self, size: StackSize, kind: Kind, source_width: int = 0) -> None:
         super().__init__()
-        self.size, self.kind = StackSize(*size), kind
+        self.size = StackSize(*size)
+        self.kind = kind
         if min(size) < 1 or self.size.width % (4 * self.size.heads):
             raise ValueError(
                 f"Sizes must be positive and the width a multiple of four times the heads, not {self.size}"
@@ -101,7 +109,8 @@ class Stack(nn.Module):
         seen: Tensor | None = None,  # Which places of `x` may be attended to; a decoder needs none
         source: tuple[Tensor, Tensor] | None = None,  # For a decoder: the encoder's states, and which are seen
     ) -> Tensor:
-        mask, turns = None if seen is None else seen[:, None, None], None
+        mask = None if seen is None else seen[:, None, None]
+        turns = None
         if self.kind == "llama" and seen is not None:  # Unseen places do not count, so padding shifts nothing
             times = torch.arange(x.shape[1], device=x.device)
             mask = seen[:, None, None] & (times <= times[:, None])

@@ -42,12 +42,10 @@ DRAWING_OPTIONS = "width", "height", "font_size", "font", "fallback", "fit_fonts
 class RenderText(PackTransform):
     "Draws a document as a uint8 image, with a channel for each row that it takes: one, unless its block is alone."
 
-    stage, takes, pack_inputs, pack_outputs = (
-        Stage.EPOCH,
-        _TEXTS,
-        staticmethod(pack_documents),
-        staticmethod(pack_images),
-    )
+    stage = Stage.EPOCH
+    takes = _TEXTS
+    pack_inputs = staticmethod(pack_documents)
+    pack_outputs = staticmethod(pack_images)
     shaper_type: ClassVar[Any] = Shaper
     block_settings: Settings | None = None  # None in a stock `Datasets`
     tokenizer: FastTokenizer | None = None  # The block's
@@ -79,7 +77,9 @@ class RenderText(PackTransform):
         self.fallbacks = None if fallbacks is None else load_fonts(fallbacks)
         self.fallback, self.fit_fonts, self.errors = fallback, fit_fonts, errors
         self.layout, self.line_height, self.newline = layout, line_height, newline
-        self.patches, self.augment, self.faults = patches, augment, Faults()
+        self.patches = patches
+        self.augment = augment
+        self.faults = Faults()
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -87,7 +87,8 @@ class RenderText(PackTransform):
     @property
     def settings(self) -> Settings:
         "This transform's options, and for the others those of its block."
-        given, base = self._given(*DRAWING_OPTIONS), self.block_settings
+        given = self._given(*DRAWING_OPTIONS)
+        base = self.block_settings
         layout = given.get("layout", base.layout if base else Layout())
         given["layout"] = replace(layout, **self._given("line_height", "newline"))
         if base is not None:
@@ -106,7 +107,8 @@ class RenderText(PackTransform):
         return ScreenshotDrawer(fitter, self.tokenizer, self.faults, self.errors or "warn")
 
     def _find_fonts(self, characters: str, regions: Counter[int]) -> tuple[Font, ...]:
-        settings, earlier = self.settings, (*(self.fallbacks or ()), *self.last_resorts)
+        settings = self.settings
+        earlier = (*(self.fallbacks or ()), *self.last_resorts)
         return find_fallbacks(characters, settings.font, len(settings.augment.fonts), earlier=earlier, texts=regions)
 
     def _more_fonts(self, items: TextItemList) -> tuple[Font, ...]:
@@ -123,11 +125,13 @@ class RenderText(PackTransform):
         block = collator.block
         self.block_settings = replace(block.settings, alone=collator.alone)
         self.tokenizer, self.errors = collator.fitted_tokenizer(items), self.errors or block.errors
-        self.faults, self.last_resorts = Faults(), ()
+        self.faults = Faults()
+        self.last_resorts = ()
         if self.fallbacks is None:
             self.fallbacks = self._more_fonts(items)
             tell_fallbacks(self.fallbacks)
-        drawer, has_width = self.drawer, self.width or block.width or block.preset
+        drawer = self.drawer
+        has_width = self.width or block.width or block.preset
         if (drawer.reports_cuts or collator.tagging) and drawer.fitter.is_strip and not has_width:
             self.width = fitting_width(drawer.settings, drawer.documents(items), self.fallbacks)
         self.__dict__.update({name: getattr(self.settings, name) for name in DRAWING_OPTIONS})
@@ -158,7 +162,9 @@ class RenderText(PackTransform):
 class MaskText(PackTransform):
     "Has some tokens drawn as `<mask>`. The labels stay as they are."
 
-    order, stage, takes = 6, Stage.EPOCH, (*_TEXTS, TensorImageBW)
+    order = 6
+    stage = Stage.EPOCH
+    takes = (*_TEXTS, TensorImageBW)
 
     def __init__(
         self,
@@ -191,8 +197,10 @@ class MaskText(PackTransform):
 class MaskPatches(PackTransform):
     "Hides some of the patches with ink. Their pixels stay, as the targets; the batch's `patch_mask` marks them."
 
-    order, takes = 20, (*_TEXTS, TensorImageBW)
-    pack_inputs, pack_outputs = MaskText.pack_inputs, staticmethod(pack_images)
+    order = 20
+    takes = (*_TEXTS, TensorImageBW)
+    pack_inputs = MaskText.pack_inputs
+    pack_outputs = staticmethod(pack_images)
 
     def __init__(
         self,

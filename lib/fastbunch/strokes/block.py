@@ -55,9 +55,11 @@ class StrokeBlock(StrokeOptions, Block):
         amounts = {RandomSlant: self.slant, RandomScale: self.scale, RandomJitter: self.jitter}
         augmentations = [kind(amount) for kind, amount in amounts.items() if amount]
         if self.target == "text":
-            item_tfms, batch_tfms = [self.new_encoder(), ResampleLine()], augmentations
+            item_tfms = [self.new_encoder(), ResampleLine()]
+            batch_tfms = augmentations
         else:
-            item_tfms, batch_tfms = [self.new_encoder()], [OneHotText(), *augmentations]
+            item_tfms = [self.new_encoder()]
+            batch_tfms = [OneHotText(), *augmentations]
         return {"type_tfms": ToStrokeItem(), "item_tfms": item_tfms, "batch_tfms": batch_tfms}
 
 # %% ../../../nbs/api/strokes/07_block.ipynb #b21915a7

@@ -124,7 +124,8 @@ class StrokeCollator(Collator, StrokeOptions):
 
     def _with_usable_text(self, items: StrokeItemList) -> np.ndarray:
         is_read_only = self.target == "text" and self.run.is_test
-        has_text, is_spelt = (items.column("text")[2] > 0) | is_read_only, self.encoder.can_spell(items)
+        has_text = (items.column("text")[2] > 0) | is_read_only
+        is_spelt = self.encoder.can_spell(items)
         for item in items[~has_text]:
             self.report.skip(_name(item), "there is no text; `get_y` with a plain TransformBlock can supply one")
         for item in items[~is_spelt]:
@@ -136,7 +137,8 @@ class StrokeCollator(Collator, StrokeOptions):
         return has_text & is_spelt if self.training else has_text
 
     def _report_cuts(self, items: StrokeItemList) -> None:
-        (n_points, n_chars), counts = self.encoder.sizes(items), token_codes(items, self.encoder.tokens)[2]
+        n_points, n_chars = self.encoder.sizes(items)
+        counts = token_codes(items, self.encoder.tokens)[2]
         for i in np.flatnonzero(n_points < items.lengths):
             item = items[i]
             sizes = f"{n_points[i]} of {len(item)} points and {n_chars[i]} of {counts[i]} characters"

@@ -54,7 +54,9 @@ def split_text(text: str, tokens: Tokens) -> Sequence[str]:
 def join_tokens(parts: Sequence[str]) -> str:
     "A text that has these tokens. A space keeps a command apart from a letter that follows it."
     ends_in_letter = [len(part) > 1 and part[-1].isalpha() for part in parts]
-    return "".join(" " * (i > 0 and ends_in_letter[i - 1] and part.isalpha()) + part for i, part in enumerate(parts))
+    return "".join(
+        (" " if i > 0 and ends_in_letter[i - 1] and part.isalpha() else "") + part for i, part in enumerate(parts)
+    )
 
 
 def _codes(parts: Sequence[str]) -> np.ndarray:
@@ -71,7 +73,8 @@ def _latex_codes(items: StrokeItemList) -> Iterator[Columns]:
 @kernel
 def _joined(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     "The runs of `values` `(n,)` that have these `starts` and `counts`, one after the other."
-    joined, end = np.empty(counts.sum(), values.dtype), 0
+    joined = np.empty(counts.sum(), values.dtype)
+    end = 0
     for run in range(len(starts)):
         for i in range(counts[run]):
             joined[end + i] = values[starts[run] + i]
@@ -99,7 +102,8 @@ def _cut_at_lift(offsets: np.ndarray, text: np.ndarray, max_len: int) -> tuple[i
     x = offsets[:, 0].cumsum()
     before, after = x.copy(), x.copy()  # The furthest right so far, and the furthest left still to come
     for i in range(1, n):
-        before[i], after[n - 1 - i] = max(before[i], before[i - 1]), min(after[n - 1 - i], after[n - i])
+        before[i] = max(before[i], before[i - 1])
+        after[n - 1 - i] = min(after[n - 1 - i], after[n - i])
     gaps = after[ends] - before[ends - 1]
     spaces = [u for u in range(1, len(text)) if text[u] == 32 and text[u - 1] != 32 and text[u:].max() > 32]
     found, n_points, n_chars = 0, 0, 0
@@ -120,7 +124,8 @@ def _moments(offsets: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tu
     for item in range(len(starts)):
         for row in offsets[starts[item] : starts[item] + lengths[item]]:
             dx, dy = np.float64(row[0]), np.float64(row[1])
-            total, squares = total + dx + dy, squares + dx * dx + dy * dy
+            total = total + dx + dy
+            squares = squares + dx * dx + dy * dy
     return total, squares
 
 # %% ../../../nbs/api/strokes/04_encoding.ipynb #40d24c3e
@@ -137,7 +142,9 @@ def _gather(
     ids = np.zeros((bs, n_chars), np.int64)
     for row in range(bs):
         start, n, must_lift, first, count = table[slots[row]]
-        stored, line, late = offsets[3 * start :], y[row], x[row, 3:]
+        stored = offsets[3 * start :]
+        line = y[row]
+        late = x[row, 3:]
         for i in range(3 * n - 3):
             line[i] = late[i] = stored[i] / divisors[i]
         for i in range(max(3 * n - 3, 0), 3 * n):
@@ -149,7 +156,8 @@ def _gather(
         for i in range(width):
             real[i] = 1 if i < n else 0
         for u in range(count):
-            ids[row, u], c_mask[row, u] = all_ids[first + u], 1
+            ids[row, u] = all_ids[first + u]
+            c_mask[row, u] = 1
     return x.reshape(bs, width, 3), ids, c_mask, y.reshape(bs, width, 3), mask
 
 
@@ -316,11 +324,14 @@ class EncodeStrokes(PackTransform):
         items: StrokeItemList,  # From `read_strokes`
     ) -> tuple[np.ndarray, np.ndarray]:
         "How many points and how many tokens of each item are kept under `max_len`."
-        (offsets, starts, lengths), (codes, firsts, counts) = items.column("offsets"), token_codes(items, self.tokens)
-        n_points, n_chars = np.minimum(lengths, self.max_len or lengths), np.zeros_like(counts)
-        for i in np.flatnonzero(n_points < lengths) if self.cut == "lift" else ():
-            ink, text = offsets[starts[i] :][: lengths[i]], codes[firsts[i] :][: counts[i]]
-            n_points[i], n_chars[i] = _cut_at_lift(ink, text, self.max_len)
+        offsets, starts, lengths = items.column("offsets")
+        codes, firsts, counts = token_codes(items, self.tokens)
+        n_points = np.minimum(lengths, self.max_len or lengths)
+        n_chars = np.zeros_like(counts)
+        if self.cut == "lift":
+            for i in np.flatnonzero(n_points < lengths):
+                ink, text = offsets[starts[i] :][: lengths[i]], codes[firsts[i] :][: counts[i]]
+                n_points[i], n_chars[i] = _cut_at_lift(ink, text, self.max_len)
         in_proportion = np.maximum(np.rint(counts * n_points / np.maximum(lengths, 1)), 1).astype(np.int64)
         return n_points, np.where(n_chars > 0, n_chars, np.minimum(in_proportion, counts))
 
@@ -333,10 +344,12 @@ class EncodeStrokes(PackTransform):
     def encodes_pack(self, pack: StrokeItemList, run: Pass) -> EncodedLines:
         if not self.std:
             raise ValueError("EncodeStrokes needs vocab= and std=, or training items to be set up on")
-        (offsets, starts, lengths), (codes, firsts, counts) = pack.column("offsets"), token_codes(pack, self.tokens)
+        offsets, starts, lengths = pack.column("offsets")
+        codes, firsts, counts = token_codes(pack, self.tokens)
         if len(pack) and offsets.shape[1:] != (3,):
             raise DataError("The item list is damaged: its offsets do not have 3 columns")
-        ids, split_idx = self._ids_of(codes), 0 if run.training else 1
+        ids = self._ids_of(codes)
+        split_idx = 0 if run.training else 1
         if split_idx not in self.lenient_splits and ids.max(initial=-1) == len(self.vocab):
             item = pack[~self.can_spell(pack)][0]
             with naming(item.source or repr(item.text)):

@@ -59,7 +59,8 @@ def to_strokes(offsets: np.ndarray) -> Strokes:
 
 def path_of(strokes: Strokes) -> np.ndarray:
     "The path of `strokes`."
-    path, end = np.zeros((sum(map(len, strokes)), 3)), 0
+    path = np.zeros((sum(map(len, strokes)), 3))
+    end = 0
     for stroke in strokes:
         start, end = end, end + len(stroke)
         path[start:end, :2], path[end - 1, 2] = stroke, 1
@@ -77,7 +78,8 @@ def to_path(offsets: np.ndarray) -> np.ndarray:
 def offsets_along(path: np.ndarray) -> np.ndarray:
     "The float32 offsets that draw `path`. The first is zero."
     offsets = np.zeros(path.shape, np.float32)
-    offsets[1:, :2], offsets[:, 2] = path[1:, :2] - path[:-1, :2], path[:, 2]
+    offsets[1:, :2] = path[1:, :2] - path[:-1, :2]
+    offsets[:, 2] = path[:, 2]
     return offsets
 
 # %% ../../../nbs/api/strokes/01_ink.ipynb #b44f6b07
@@ -96,10 +98,13 @@ def distances(path: np.ndarray) -> tuple[np.ndarray, float]:
 def resample(path: np.ndarray, step: float) -> np.ndarray:
     "`path` `(n, 3)` with its points at most `step` apart, as `(m, 3)`. Each stroke keeps its ends, and a dot stays."
     along, total = distances(path)
-    spaced, n, first = np.zeros((int(total / step) + 2 * len(path) + 1, 3)), 0, 0
+    spaced = np.zeros((int(total / step) + 2 * len(path) + 1, 3))
+    n = 0
+    first = 0
     for last in range(len(path)):
         if path[last, 2]:
-            parts, i = int(along[last] / step) + 1 if last > first else 0, first
+            parts = int(along[last] / step) + 1 if last > first else 0
+            i = first
             for k in range(parts + 1):
                 wanted = k * (along[last] / parts) if k < parts else along[last]
                 while i < last and along[i + 1] <= wanted:

@@ -41,7 +41,9 @@ class StrokeItem(Item):
             raise DataError("pen_up must be 0 or 1")
         if not isinstance(text, str):
             raise DataError(f"the text must be a string, not {text!r}")
-        self.text, self.writer, self.source = text, str(writer), source
+        self.text = text
+        self.writer = str(writer)
+        self.source = source
         if meta:
             self.meta = meta
 

@@ -49,10 +49,12 @@ def _fill(network: Network, weights: FilePath | None) -> None:
     if weights is None:
         raise ValueError('The backbone "pretrained" needs path_to_pretrained_weights; "random" starts from nothing')
     path = Path(weights).expanduser()
-    path = path / "model.safetensors" if path.is_dir() else path
+    if path.is_dir():
+        path = path / "model.safetensors"
     with naming(str(path)):
         path.stat()
-        found, state = load_file(path), network.state_dict()
+        found = load_file(path)
+        state = network.state_dict()
         if "lm_head.dense.weight" in found and _WORDS in found:  # Tied tensors are saved once
             found.setdefault("lm_head.decoder.weight", found[_WORDS])
             found.setdefault("lm_head.decoder.bias", found.get("lm_head.bias", state["lm_head.bias"]))
@@ -76,7 +78,8 @@ def _is_of_head(network: Network, name: str) -> bool:
 def _from_hub(name: str) -> Network:
     network, new = load_pretrained("AutoModelForMaskedLM", name, _is_of_head)
     if new:
-        projection, network.config.tie_word_embeddings = network.get_output_embeddings(), False
+        projection = network.get_output_embeddings()
+        network.config.tie_word_embeddings = False
         projection.weight = nn.Parameter(torch.randn_like(projection.weight) * 0.02)
         projection.bias = nn.Parameter(torch.zeros(len(projection.weight)))
     return network

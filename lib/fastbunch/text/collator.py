@@ -110,7 +110,8 @@ class TextCollator(RowOptions, KeywordCollator):
         lengths = needed_lengths(tokens, room := self._room(tokens))
         lost = (lengths - room).clip(0)
         if lost.any():
-            share, longest = lost.sum() / lengths.sum(), lengths.max() + self._n_special(tokens)
+            share = lost.sum() / lengths.sum()
+            longest = lengths.max() + self._n_special(tokens)
             cut = f"{np.count_nonzero(lost):,} of {len(items):,} documents, and {share:.1%} of all tokens"
             worst = ", ".join(f"{lost[at]:,} of {items[at]}" for at in np.argsort(-lost, kind="stable")[:3] if lost[at])
             message = f"block_size={self.block_size} cuts {cut}; the longest needs {longest:,}. Tokens lost: {worst}"
@@ -123,7 +124,8 @@ class TextCollator(RowOptions, KeywordCollator):
         return pack.lengths if self._packs(pack) else super().item_sizes(pack)
 
     def _decode_target(self, labels: np.ndarray) -> TextItem:
-        vocabulary, ids = vocabulary_of(self.tokenizer), labels[labels != IGNORE]
+        vocabulary = vocabulary_of(self.tokenizer)
+        ids = labels[labels != IGNORE]
         ends = np.flatnonzero(np.isin(ids[1:], vocabulary.suffix) | (ids[1:] == vocabulary.end_id)) + 1
         return self._tokenize().decodes(torch.from_numpy(ids[: ends[0]] if len(ends) else ids))  # A prediction runs on
 
@@ -180,7 +182,8 @@ class MaskedTextCollator(TextCollator):
         return own_windows(needed_lengths(tokens, room), room)
 
     def plan(self, items: Tokens, rng: np.random.Generator) -> Plan:
-        room, order = self._room(items), np.arange(len(items))
+        room = self._room(items)
+        order = np.arange(len(items))
         if not self.alone:
             return deal(self, len(items), rng, items.lengths.clip(max=room))
         if not self._packs(items):

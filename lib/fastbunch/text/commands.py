@@ -117,7 +117,8 @@ def _save_sample(learn: MaskedLMLearner | TextLearner, path: Path) -> Path:
 
 def _check_flags(task: TaskName, given: dict[str, Any]) -> None:
     "Refuse a flag that `task` would not use."
-    packing, labelling = ("masked", "causal"), ("classify", "multilabel", "regress")
+    packing = ("masked", "causal")
+    labelling = ("classify", "multilabel", "regress")
     users = {
         "--no-packed": packing,
         "--isolate": packing,
@@ -166,12 +167,14 @@ def train(
         "vocab_size": vocab_size,
         "block_size": block_size,
     }
-    items, options = read(), options | {"packed": packed, "isolate": isolate, **run.data_options}
+    items = read()
+    options = options | {"packed": packed, "isolate": isolate, **run.data_options}
     learn: MaskedLMLearner | TextLearner
     if task == "masked":
         dls = MaskedTextDataBunch.from_source(items, **options, **masking)
         learn = mlm_learner(dls, model or reference_model(dls, width=width, depth=depth))
-        learn.lr = learn.lr if model else reference_lr(width)
+        if not model:
+            learn.lr = reference_lr(width)
     else:
         dls = TokensDataBunch.from_source(items, **options, **_target(task, target, items))
         learn = text_learner(dls, model or small_network(dls.train, width=width, depth=depth))
@@ -187,7 +190,9 @@ def train(
 
 # %% ../../../nbs/api/text/15_commands.ipynb #c1b3290e
 def _items(learn: Any, inputs: list[str]) -> list[TextItem]:
-    pair, items, texts = (getattr(learn, "reading", None) or {}).get("pair"), list[TextItem](), list[str]()
+    pair = (getattr(learn, "reading", None) or {}).get("pair")
+    items: list[TextItem] = []
+    texts: list[str] = []
     for given in inputs:
         has_mask = any(mask and mask in given for mask in ("<mask>", "[MASK]", learn.dls.tokenizer.mask_token))
         has_suffix = given.lower().endswith((*SUFFIXES, *CONLL_SUFFIXES))

@@ -34,7 +34,9 @@ def _best_rows(sizes: np.ndarray, width: int) -> np.ndarray:
             row, top[free] = top[free], below[top[free]]
         left = free
         while piece < len(sizes) and sizes[piece] == size <= left:
-            rows[piece], left, piece = row, left - size, piece + 1
+            rows[piece] = row
+            left = left - size
+            piece = piece + 1
         below[row], top[left] = top[left], row
     return rows
 
@@ -63,7 +65,8 @@ _DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 def _refusal(network: Network, causal_length: int | None) -> str | None:
     "Why `network` might not honour a mask of ours."
-    config, kinds = network.config, _ENCODERS if causal_length is None else _DECODERS
+    config = network.config
+    kinds = _ENCODERS if causal_length is None else _DECODERS
     if config.model_type not in kinds:
         return f"works with {', '.join(kinds)}, but this model is of the type {config.model_type}"
     if config._attn_implementation not in ("sdpa", "eager"):

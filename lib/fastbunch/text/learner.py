@@ -48,13 +48,16 @@ class SelectedOnlyCallback(Callback):
         is_predicting = not self.training and getattr(self.learn, "gather_preds", None) is not None
         if not is_ours or is_predicting:
             return
-        (ids, attention, *positions), (labels,) = self.xb, self.yb
+        ids, attention, *positions = self.xb
+        (labels,) = self.yb
         flat = (self.dl.on_host(labels) if isinstance(self.dl, PlannedDL) else labels.cpu()).flatten()
-        bs, selected = len(labels), (flat != IGNORE).nonzero().flatten()
+        bs = len(labels)
+        selected = (flat != IGNORE).nonzero().flatten()
         padding = 0, max(-len(selected) % bs, bs - len(selected))
         dealt = torch.stack([pad(selected, padding), pad(flat[selected], padding, value=IGNORE)]).view(2, bs, -1)
         selected, labels = send(dealt, ids.device)
-        self.learn.xb, self.learn.yb = (ids, attention, positions[0] if positions else None, selected), (labels,)
+        self.learn.xb = (ids, attention, positions[0] if positions else None, selected)
+        self.learn.yb = (labels,)
 
 # %% ../../../nbs/api/text/14_learner.ipynb #3a2be4bc
 class Guess(NamedTuple):
@@ -81,9 +84,11 @@ class MaskedLMLearner(BunchLearner):
 
     def _chances(self, ids: np.ndarray, places: np.ndarray) -> torch.Tensor:
         "For each of `places`, the chance of each id. A text that is longer than a row is read around each."
-        vocabulary, device = vocabulary_of(self.dls.tokenizer), next(self.model.parameters()).device
+        vocabulary = vocabulary_of(self.dls.tokenizer)
+        device = next(self.model.parameters()).device
         room = self.dls.block_size - len(vocabulary.prefix) - len(vocabulary.suffix)
-        starts, logits = (places - room // 2).clip(0, max(len(ids) - room, 0)), []
+        starts = (places - room // 2).clip(0, max(len(ids) - room, 0))
+        logits = []
         for start in np.unique(starts):
             row = torch.tensor(np.r_[vocabulary.prefix, ids[start : start + room], vocabulary.suffix], device=device)
             within = places[starts == start] - start + len(vocabulary.prefix)
@@ -99,7 +104,8 @@ class MaskedLMLearner(BunchLearner):
     ) -> Filled:
         "Guess the masked tokens of `text`. Special tokens are never guessed."
         check_count("top_k", top_k)
-        tokenizer, vocabulary = self.dls.tokenizer, vocabulary_of(self.dls.tokenizer)
+        tokenizer = self.dls.tokenizer
+        vocabulary = vocabulary_of(self.dls.tokenizer)
         text = re.sub(r"<mask>|\[MASK\]", lambda _: tokenizer.mask_token, whole_characters(text))
         between = text.split(tokenizer.mask_token)
         with uncut(vocabulary.backend, find_special=True) as backend:
@@ -124,7 +130,8 @@ class MaskedLMLearner(BunchLearner):
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 3, shuffle: bool = True, **options: Any
     ) -> None:
         "Draw the targets of `max_n` rows beside the guesses. Only those rows go through the model."
-        dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        if dl is None:
+            dl = self.dls[ds_idx].new(shuffle=shuffle)
         super().show_results(dl=dl.new(bs=max_n), max_n=max_n, **options)
 
 # %% ../../../nbs/api/text/14_learner.ipynb #d6161f4e
@@ -168,7 +175,8 @@ def mlm_learner(
         raise ValueError("mlm_learner needs the loaders of a MaskedTextBlock that is alone in its DataBlock")
     options: dict[str, Any] = {"loss_func": TokenLoss(), "metrics": [Perplexity(), TokenAccuracy()]}
     if model is None:
-        model, options["lr"] = reference_model(dls), reference_lr()
+        model = reference_model(dls)
+        options["lr"] = reference_lr()
     if isinstance(model, str | os.PathLike):
         model = MaskedLMConfig(pretrained_backbone="pretrained_huggingface", hf_model_name=os.fspath(model))
     if isinstance(model, MaskedLMConfig):
@@ -176,7 +184,8 @@ def mlm_learner(
         options["lr"] = reference_lr(model.embedding_dimension) if is_new else 5e-5
         model = _build(model, dls)
     elif hasattr(model, "base_model_prefix"):
-        model, options["lr"] = MaskedLM(model), 5e-5
+        model = MaskedLM(model)
+        options["lr"] = 5e-5
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a MaskedLMConfig, a name, a folder or a module, not a {type(model).__name__}")
     callbacks = list(L(learner_options.pop("cbs", None)))

@@ -80,7 +80,8 @@ def masking_rule(
     select, mask, replace = (round(chance * 2**32) for chance in (masking_prob, mask_share, mask_share + random_share))
     start, go_on = select, -1
     if span_length is not None:
-        start, go_on = round(select / (1 - masking_prob) / span_length), round((1 - 1 / span_length) * 2**32)
+        start = round(select / (1 - masking_prob) / span_length)
+        go_on = round((1 - 1 / span_length) * 2**32)
     tables = vocabulary.is_ordinary, vocabulary.ordinary_ids, vocabulary.word_marks if whole_word else _NO_MARKS
     return Rule(select, start, go_on, mask, replace, vocabulary.mask_id, *tables)
 
@@ -102,7 +103,9 @@ def _is_selected(key: np.uint64, position: int, select_below: int, start_below: 
     "Whether `position` is selected, without knowing of the position before it."
     if go_on_below < 0:
         return bool(_quick_draw(key, position) < select_below)
-    low, high, known = min(start_below, go_on_below), max(start_below, go_on_below), position
+    low = min(start_below, go_on_below)
+    high = max(start_below, go_on_below)
+    known = position
     while known > 0 and low <= _quick_draw(key, known) < high:
         known -= 1
     chosen = _quick_draw(key, known) < (low if known else select_below)
@@ -123,14 +126,16 @@ def _select(ids: np.ndarray, key: np.uint64, first: int, rule: Rule, places: np.
             is_selected, places[_u(count)] = places[i], i
             count += is_selected
         return count
-    chosen, before = _is_selected(key, first, select_below, start_below, go_on_below), CLOSED
+    chosen = _is_selected(key, first, select_below, start_below, go_on_below)
+    before = CLOSED
     after_selected = start_below if go_on_below < 0 else go_on_below
     for i in range(len(ids)):
         joins = False
         if len(marks):
             left, right = marks[ids[i], 0], marks[ids[i], 1]
             joins = left == ALWAYS or before == SPACE or (left == IF_LETTER and before == OPEN)
-            before = before if right == AS_BEFORE else right
+            if right != AS_BEFORE:
+                before = right
         if i and not joins:
             chosen = bool(_quick_draw(key, first + i) < (after_selected if chosen else start_below))
         places[count] = i
@@ -142,11 +147,15 @@ def _select(ids: np.ndarray, key: np.uint64, first: int, rule: Rule, places: np.
 def mask_stretches(batch: np.ndarray, stretches: np.ndarray, keys: np.ndarray, rule: Rule) -> tuple[np.ndarray, int]:
     "Mask `batch` `(rows, time)` in place, by the key of each slot. Gives its labels, and how many are selected."
     _, _, go_on_below, mask_below, replace_below, mask_id, is_ordinary, ordinary_ids, _ = rule
-    all_ids, all_labels = batch.reshape(-1), np.full(batch.size, IGNORE, np.int64)
-    places, n_selected = np.empty(batch.shape[1], np.int64), 0
+    all_ids = batch.reshape(-1)
+    all_labels = np.full(batch.size, IGNORE, np.int64)
+    places = np.empty(batch.shape[1], np.int64)
+    n_selected = 0
     for number in range(len(stretches)):
         start, count, slot, first = stretches[number]
-        ids, labels, key = all_ids[start : start + count], all_labels[start : start + count], keys[slot]
+        ids = all_ids[start : start + count]
+        labels = all_labels[start : start + count]
+        key = keys[slot]
         fate, latest = _u(0), -2
         for place in places[: _select(ids, key, first, rule, places)]:
             if not is_ordinary[_u(ids[_u(place)])]:
@@ -154,7 +163,9 @@ def mask_stretches(batch: np.ndarray, stretches: np.ndarray, keys: np.ndarray, r
             bits = scramble_one(key, _u(first + place))
             if go_on_below < 0 or place != latest + 1:
                 fate = bits & _u(0xFFFFFFFF)
-            labels[_u(place)], latest, n_selected = ids[_u(place)], place, n_selected + 1
+            labels[_u(place)] = ids[_u(place)]
+            latest = place
+            n_selected = n_selected + 1
             if fate < _u(mask_below):
                 ids[_u(place)] = mask_id
             elif fate < _u(replace_below):
@@ -183,7 +194,8 @@ def mask_tokens(
         )
     vocabulary, array = vocabulary_of(tokenizer), check_ids(ids)
     rule = masking_rule(vocabulary, masking_prob, mask_share, random_share, whole_word, span_length)
-    seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+    if seed is None:
+        seed = int(torch.randint(2**62, (), device="cpu"))
     check_count("seed", seed, 0)
     given = np.ascontiguousarray(array, np.int64).reshape(-1)
     masked = np.empty_like(given)

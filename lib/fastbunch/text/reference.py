@@ -30,7 +30,9 @@ def _look_at_neighbours(network: Network) -> None:
     embeddings.position_embeddings.weight.zero_()[:, : 2 * n] = 0.1 * torch.cat([angles.cos(), angles.sin()], 1)
     for head in range(attention.num_attention_heads):
         turn = speeds * (head // 2 + 1) * (1 if head % 2 else -1)
-        cos, sin, rows = turn.cos().diag(), turn.sin().diag(), slice(head * size, head * size + 2 * n)
+        cos = turn.cos().diag()
+        sin = turn.sin().diag()
+        rows = slice(head * size, head * size + 2 * n)
         attention.query.weight[rows, : 2 * n] = 1.7 * torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)])
         attention.key.weight[rows, : 2 * n] = 1.7 * torch.eye(2 * n)
 

@@ -62,16 +62,21 @@ def _gather(
     stored, starts, lengths, n_ids = documents
     prefix, suffix, separator, pad_id, packed, ring, own_padding = frame
     ids, attention = np.empty((len(slots), width), np.int64), np.empty((len(slots), width), np.int64)
-    end, stretches, bad_slot = width - len(suffix), [], -1
+    end = width - len(suffix)
+    stretches = []
+    bad_slot = -1
     for row in range(len(slots)):
         slot, offset, line = slots[row], offsets[row], ids[row]
         filled = _put(line, 0, prefix)
         while True:
-            count, first = min(lengths[slot] - offset, end - filled), starts[slot] + offset
+            count = min(lengths[slot] - offset, end - filled)
+            first = starts[slot] + offset
             if not copy_ids(stored[first : first + count], line[filled : filled + count], n_ids):
                 bad_slot = slot
             stretches.append((row * width + filled, count, slot, offset))
-            filled, slot, offset = filled + count, (slot + 1) % len(starts), 0
+            filled = filled + count
+            slot = (slot + 1) % len(starts)
+            offset = 0
             if filled == end or not packed or (slot == 0 and not ring):
                 break
             if separator >= 0:
@@ -91,14 +96,18 @@ def _gather_pieces(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     "Ids, attention and positions `(len(numbers), width)` of the rows of `pieces` in `numbers`, and their stretches."
     stored, starts, lengths, _ = documents
-    shape, room = (len(numbers), width), width - len(frame.prefix) - len(frame.suffix)
+    shape = (len(numbers), width)
+    room = width - len(frame.prefix) - len(frame.suffix)
     ids, attention, positions = np.empty(shape, np.int64), np.empty(shape, np.int64), np.zeros(shape, np.int16)
     stretches = []
     for row in range(len(numbers)):
         filled, line = 0, ids[row]
         for piece in range(pieces.bounds[numbers[row]], pieces.bounds[numbers[row] + 1]):
-            slot, offset, at = pieces.slots[piece], pieces.offsets[piece], _put(line, filled, frame.prefix)
-            count, first = min(lengths[slot] - offset, room), starts[slot] + offset
+            slot = pieces.slots[piece]
+            offset = pieces.offsets[piece]
+            at = _put(line, filled, frame.prefix)
+            count = min(lengths[slot] - offset, room)
+            first = starts[slot] + offset
             _put(line[at : at + count], 0, stored[first : first + count])
             stretches.append((row * width + at, count, slot, offset))
             own = positions[row, filled : _put(line, at + count, frame.suffix)]
@@ -112,7 +121,8 @@ def _gather_pieces(
 # %% ../../../nbs/api/text/04_rows.ipynb #c207b50c
 def _positions_in(ids: np.ndarray, attention: np.ndarray, separator: int) -> np.ndarray:
     "Positions for `ids` `(batch, time)` that start again after each `separator` and each pad."
-    places, starts = np.arange(ids.shape[1]), attention == 0
+    places = np.arange(ids.shape[1])
+    starts = attention == 0
     starts[:, 1:] |= (starts | (ids == separator))[:, :-1]
     return (places - np.maximum.accumulate(places * starts, 1)).astype(np.int16)
 

@@ -45,7 +45,8 @@ def unknown_id(name: object, vocabulary: Vocabulary) -> DataError:
 
 def _is_framed(ids: np.ndarray, vocabulary: Vocabulary) -> bool:
     "Whether `ids` stand between the special tokens of a text."
-    first, end = len(vocabulary.prefix), len(ids) - len(vocabulary.suffix)
+    first = len(vocabulary.prefix)
+    end = len(ids) - len(vocabulary.suffix)
     has_prefix = first <= end and np.array_equal(ids[:first], vocabulary.prefix)
     return has_prefix and np.array_equal(ids[end:], vocabulary.suffix)
 
@@ -90,7 +91,8 @@ class Tokens:
         items = TextItemList.from_records({"keys": key, "ids": ids} for key, ids in zip(keys, arrays, strict=True))
         ids, starts, lengths = items.column("ids")
         if not are_rows:
-            starts, lengths = starts + len(vocabulary.prefix), lengths - len(vocabulary.prefix) - len(vocabulary.suffix)
+            starts = starts + len(vocabulary.prefix)
+            lengths = lengths - len(vocabulary.prefix) - len(vocabulary.suffix)
         return Tokens(items, ids, starts, lengths, vocabulary, are_rows)
 
     @property
@@ -144,14 +146,16 @@ def _tokenise_parts(
         texts = [getattr(item, "words", None) or [] for item in items[start : start + 2048]]
         numbers: dict[str, int] = {}  # Of each distinct part, after the two entries that we add
         parts = np.array([numbers.setdefault(part, len(numbers) + 2) for text in texts for part in text], np.int64)
-        n_parts, added = np.array([len(text) for text in texts]), [stand_in, *([] if middle is None else middle)]
+        n_parts = np.array([len(text) for text in texts])
+        added = [stand_in, *([] if middle is None else middle)]
         ours = Column(np.array(added, np.int32), np.array([0, 1, len(added)]))
         known = join({"ids": each} for each in [ours, *encode_texts(backend, (space + part for part in numbers))])
         if middle is None:
             parts[np.diff(known["ids"].offsets)[parts] == 0] = 0
         else:  # Each text is followed by entry 1, apart from the last of its pair
             is_last = np.isin(np.arange(1, len(parts) + 1), n_parts.cumsum())
-            parts, n_parts = np.insert(parts, np.flatnonzero(~is_last) + 1, 1), (2 * n_parts - 1).clip(0)
+            parts = np.insert(parts, np.flatnonzero(~is_last) + 1, 1)
+            n_parts = (2 * n_parts - 1).clip(0)
         ids, part_starts = take(known, parts)["ids"] if len(parts) else (ours.values[:0], ours.offsets[:1])
         bounds = offsets_of(n_parts)
         firsts = part_starts[:-1] - part_starts[bounds[:-1]].repeat(n_parts)
@@ -185,7 +189,8 @@ class SplitTokens(Tokens):
             raise ValueError(
                 "The tokens of words or of a pair must keep their places; change the text before TokenizeText"
             )
-        counts, items = np.array([len(each.firsts) for each in tensors]), pack_split(each.text for each in tensors)
+        counts = np.array([len(each.firsts) for each in tensors])
+        items = pack_split(each.text for each in tensors)
         firsts = np.concatenate([each.firsts for each in tensors])
         return SplitTokens(
             **vars(replace(tokens, items=items)), firsts=firsts, part_starts=offsets_of(counts)[:-1], part_counts=counts

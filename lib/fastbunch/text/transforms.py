@@ -47,7 +47,8 @@ class TokenizeText(PackTransform):
 
     def adapt(self, items: TextItemList, collator: Any) -> None:
         if self.tokenizer is None and (self.vocab_size is None or self.is_own) and collator is not None:
-            self.tokenizer, self.vocab_size = collator.given_tokenizer(), collator.block.vocab_size
+            self.tokenizer = collator.given_tokenizer()
+            self.vocab_size = collator.block.vocab_size
         if collator is not None and (split := collator.split_of(items)) is not self.split:
             self.split = split
         if self.tokenizer is None:

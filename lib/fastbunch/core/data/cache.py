@@ -132,9 +132,11 @@ def _is_entry(path: Path) -> bool:
         return False
     if path.is_file():
         return zipfile.is_zipfile(path) and zipfile.Path(path, "meta.json").exists()
-    own = r"[0-9a-f]{24}(\.npz|\.zip)?|\.scratch|\.[0-9a-f]{32}|\..*\.part" + "|manifest.json" * (
-        "about" in _manifest(path)
-    )
+    shard = r"[0-9a-f]{24}(\.npz|\.zip)?"
+    draft = r"\.scratch|\.[0-9a-f]{32}|\..*\.part"
+    own = f"{shard}|{draft}"
+    if "about" in _manifest(path):
+        own += r"|manifest\.json"
     names = os.listdir(path)
     return bool(names) and all(re.fullmatch(own, name) for name in names)
 

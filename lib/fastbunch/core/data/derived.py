@@ -40,13 +40,15 @@ def _in_parts(store: Store, kind: str, key: object, work: Work, label: str) -> S
         for (name, count), first in zip(counts.items(), offsets_of(list(counts.values())).tolist(), strict=False)
         for at in range(first, first + count, _MOST_RECORDS)
     }
-    ids, bounds = list(spans), [*(span.start for span in spans.values()), len(store)]
+    ids = list(spans)
+    bounds = [*(span.start for span in spans.values()), len(store)]
 
     def sizes() -> np.ndarray:
         return np.diff(sum(offsets[bounds] * values[:1].nbytes for values, offsets in store.columns.values()))
 
     def job(numbers: list[int]) -> Job:
-        known, bare = sizes().tolist(), Store(store.columns, {**store.meta, "parts": {}, "report": {}}, store.origin)
+        known = sizes().tolist()
+        bare = Store(store.columns, {**store.meta, "parts": {}, "report": {}}, store.origin)
         bare.context = replace(store.context, executor=None)
         return partial(_work_on, bare, work, [(ids[number], spans[ids[number]], known[number]) for number in numbers])
 
@@ -80,7 +82,8 @@ def derived_store(
     label: str = "Preparing",  # For the progress bar
 ) -> Store:
     "A record for each record of `store`, worked out once."
-    known, name = derived_from(store), digest([kind, key])
+    known = derived_from(store)
+    name = digest([kind, key])
     if name in known:
         return known[name]
     whole = partial(work, store, np.arange(len(store))) if not (store.origin and len(store)) else None
@@ -92,9 +95,8 @@ def derived_store(
     elif whole is None:
         known[name] = _in_parts(store, kind, key, work, label)
     elif "kind" in store.meta and sum(column.values.nbytes for column in store.columns.values()) > 100_000:
-        known[name] = cached_store(
-            kind, [store.checksums, key], "", whole, dict, store.context
-        )  # A reader's, in memory
+        # A reader's list that is in memory
+        known[name] = cached_store(kind, [store.checksums, key], "", whole, dict, store.context)
     else:
         known[name] = Store(join(whole()), {})
     return known[name]

@@ -91,9 +91,8 @@ def _note_passed_over(names: list[str], wanted: Wanted, report: Report) -> None:
         advice = (
             "name it as a source to read it" if suffix in (*ARCHIVES, "") else f"{suffix} is not read from a folder"
         )
-        report.skip(
-            first, "passed over" + f", with {len(others):,} more like it" * bool(others) + f": {advice}", advisory=True
-        )
+        more = f", with {len(others):,} more like it" if others else ""
+        report.skip(first, f"passed over{more}: {advice}", advisory=True)
 
 
 def _in_folder(

@@ -71,7 +71,8 @@ def similar_sets(items: ItemList) -> np.ndarray:
 def duplicates(items: ItemList) -> list[list[int]]:
     "The indices of each set of items that are the same."
     values, starts, _ = items.column("keys")
-    keys, columns = values[starts], [items.column(name) for name in items.distinguishing_fields]
+    keys = values[starts]
+    columns = [items.column(name) for name in items.distinguishing_fields]
     _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
     sets: dict[tuple[object, ...], list[int]] = {}
     for i in np.flatnonzero(counts[inverse] > 1).tolist():

@@ -81,7 +81,8 @@ class ItemList(Generic[ItemType]):
         store: Store,  # The packed records
         rows: np.ndarray | None = None,  # Which of them this list has; all if left out
     ) -> None:
-        self._store, self._rows = store, np.arange(len(store)) if rows is None else rows
+        self._store = store
+        self._rows = np.arange(len(store)) if rows is None else rows
 
     def to_item(
         self,
@@ -206,7 +207,8 @@ class ItemList(Generic[ItemType]):
     ) -> list[str]:
         "That field of each item."
         values, starts, lengths = self.column(name)
-        text, spans = values.view(np.uint8).data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        text = values.view(np.uint8).data
+        spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         return [str(text[first:end], "utf-8", "surrogatepass") for first, end in spans]
 
     def item_bytes(self) -> np.ndarray:
@@ -235,7 +237,8 @@ class ItemList(Generic[ItemType]):
 
     def split(self, *names: str) -> Self:
         'The items of the splits called `names`, such as "train", "val" and "test".'
-        splits, wanted = self.splits, [split_name(name) or name for name in names]
+        splits = self.splits
+        wanted = [split_name(name) or name for name in names]
         for name in wanted:
             if not (splits == name).any():
                 check_choice("The split", name, tuple(np.unique(splits).tolist()))

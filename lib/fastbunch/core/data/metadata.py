@@ -47,15 +47,19 @@ def column_kinds(rows: Sequence[Any]) -> dict[str, str]:
 
 def _plain(value: Any, kind: str | None) -> Any:
     if isinstance(value, str):
-        return (
-            value if not kind else _KINDS[kind](value) if re.fullmatch(kind, value := value.strip()) else value or None
-        )
-    value = value.tolist() if hasattr(value, "tolist") else value
+        if not kind:
+            return value
+        cell = value.strip()
+        return _KINDS[kind](cell) if re.fullmatch(kind, cell) else cell or None
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return list(value) if all(isinstance(each, str | int | float) for each in value) else None
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, int) else value.isoformat() if hasattr(value, "isoformat") else None
+    if isinstance(value, int):
+        return value
+    return value.isoformat() if hasattr(value, "isoformat") else None
 
 
 def meta_json(row: Mapping[Any, Any], kinds: Mapping[str, str] | None = None) -> str:
@@ -119,7 +123,8 @@ def as_table(
     source: Source, is_file: Callable[[Any, str], object], data_columns: Collection[str] = (), least: float = 0.5
 ) -> Table | None:
     "`source` as a table of files, if a column's first cells mostly pass `is_file(cell, folder)`, and it holds no data."
-    rows, folder = _first_rows(source), Table(source, None).folder
+    rows = _first_rows(source)
+    folder = Table(source, None).folder
     if rows and any(column_name(name) in data_columns for name in rows[0]):
         return None
     counts = {name: sum(bool(is_file(row.get(name), folder)) for row in rows) for name in (rows[0] if rows else ())}
@@ -142,7 +147,8 @@ def with_rows(sources: list[Source], tables: Sequence[Table], files: Files, repo
         rows, seen = table.rows(report), set()
         kinds = column_kinds([row for _, row in rows]) if is_delimited(table.source) else {}
         for number, row in rows:
-            place, cell = f"{table.source.name}#{number}", row.get(table.column)
+            place = f"{table.source.name}#{number}"
+            cell = row.get(table.column)
             if (name := files.named(cell, table.folder)) is None:
                 report.skip(place, f"no file, or more than one, is called {str(cell)[:200]!r}")
             elif name in seen:

@@ -31,7 +31,8 @@ def _joined(lists: Sequence[ListType], more: dict[str, object]) -> ListType:
         raise TypeError(
             f"Only item lists of one kind can be joined, not {sorted({type(each).__name__ for each in lists})}"
         )
-    is_streamed, report = any(each.stream for each in lists), Report()
+    is_streamed = any(each.stream for each in lists)
+    report = Report()
     meta, all_chunks = list_type._merged([list_type(Store({}, each._meta)) for each in lists] if is_streamed else lists)
     for each in {id(each._store): each for each in lists}.values():
         report.extend(each.report)
@@ -106,7 +107,9 @@ def mixture_of(items: object) -> Mixture | None:
 # %% ../../../../nbs/api/core/data/13_mixing.ipynb #b2d5a235
 def _stretch(sizes: np.ndarray, start: float, stop: float, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
     "The items whose middles lie between `start` and `stop` in the endless sequence, and how far along they lie."
-    total, numbers, middles = sizes.sum(), [], []
+    total = sizes.sum()
+    numbers = []
+    middles = []
     for cycle in range(int(start // total), int(stop // total) + 1):
         order = np.random.default_rng([*seed, cycle]).permutation(len(sizes))
         places = cycle * total + offsets_of(sizes[order])[:-1] + sizes[order] / 2

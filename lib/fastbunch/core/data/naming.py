@@ -46,12 +46,15 @@ def splits_of_paths(paths: Sequence[str]) -> list[str]:
     steps = [tuple(re.split(r"[/\\]", path)) for path in paths]
     named = {each[: n + 1]: "" for each in steps for n in range(len(each))}
     named |= {path: split_in(path[-1]) for path in named if _ANY.search(path[-1])}
-    n_beside, n_named = Counter(path[:-1] for path in named), Counter(path[:-1] for path in named if named[path])
+    n_beside = Counter(path[:-1] for path in named)
+    n_named = Counter(path[:-1] for path in named if named[path])
 
     def split_of(path: tuple[str, ...]) -> str:
         found = [path[: n + 1] for n in range(len(path)) if named[path[: n + 1]]]
         plain = [each for each in found if split_name(re.sub(r"(-\d+-of-\d+.*|\..*)$", "", each[-1]))]
         common = [each for each in found if 20 * n_named[each[:-1]] >= n_beside[each[:-1]]]
-        return named[plain[-1]] if plain else named[common[0]] if common else ""
+        if plain:
+            return named[plain[-1]]
+        return named[common[0]] if common else ""
 
     return [split_of(path) for path in steps]

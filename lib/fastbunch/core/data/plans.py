@@ -63,13 +63,16 @@ class ItemPlan(Plan):
         drop_last: bool = False,  # Leave out a short final step
     ) -> None:
         self.order = order[: len(order) // bs * bs] if drop_last and len(order) > bs else order
-        self.bs, self._offsets, self._fresh = bs, np.zeros(bs, np.int64), np.ones(bs, bool)
+        self.bs = bs
+        self._offsets = np.zeros(bs, np.int64)
+        self._fresh = np.ones(bs, bool)
 
     def __len__(self) -> int:
         return -(-len(self.order) // self.bs)
 
     def rows(self, step: int) -> Rows:
-        first, end = step * self.bs, min((step + 1) * self.bs, len(self.order))
+        first = step * self.bs
+        end = min((step + 1) * self.bs, len(self.order))
         n = end - first
         return Rows(step, np.arange(first, end), self._offsets[:n], self._fresh[:n], self.order[first:end])
 
@@ -133,12 +136,14 @@ class PieceStreamPlan(Plan):
         width: int,  # Tokens in a row
     ) -> None:
         n_windows = -(-lengths.clip(0) // width)
-        free_at, row_of = [(0, row) for row in range(bs)], np.empty(len(order), np.int64)
+        free_at = [(0, row) for row in range(bs)]
+        row_of = np.empty(len(order), np.int64)
         for slot, count in enumerate(n_windows[order].tolist()):
             step, row_of[slot] = free_at[0]
             heapq.heapreplace(free_at, (step + count, free_at[0][1]))
         loads = np.bincount(row_of, n_windows[order], bs).astype(np.int64)
-        self.order, self.width = order[np.lexsort((row_of, -loads[row_of]))], width
+        self.order = order[np.lexsort((row_of, -loads[row_of]))]
+        self.width = width
         self.loads = np.sort(loads)[::-1]
         # Both count windows along the rows laid end to end.
         self.row_starts, self.bounds = offsets_of(self.loads)[:-1], offsets_of(n_windows[self.order])

@@ -43,10 +43,13 @@ def with_shared_meta(list_type: type[ItemList], shards: list[dict[str, Any]]) ->
 
 def shards_of(manifest: dict[str, Any], url: str, context: ReadContext) -> list[Shard]:
     "The shards that `manifest` lists."
-    folder, shards = ShardFolder(url, context), []
+    folder = ShardFolder(url, context)
+    shards = []
     lost = folder.open(manifest["gone"]["name"], manifest["gone"]) if "gone" in manifest else None
     for number, listed in enumerate(manifest["shards"]):
-        n_records, files, gone = listed["count"], listed["files"], lost.field("gone", number).copy() if lost else []
+        n_records = listed["count"]
+        files = listed["files"]
+        gone = lost.field("gone", number).copy() if lost else []
         shards.append(
             Shard(
                 folder=folder,
@@ -90,7 +93,8 @@ def _open_prepared(list_type: type[ListType], url: str, context: ReadContext) ->
 # %% ../../../../nbs/api/core/data/10_prepared.ipynb #4c9d40dc
 def open_finished(list_type: type[ListType], source: Source) -> ListType | None:
     "The list at `source`, if that is a prepared set or a saved list."
-    name, context = source.name, replace(source.context, executor=None)
+    name = source.name
+    context = replace(source.context, executor=None)
     if name.lower().endswith(".npz"):
         if not zipfile.is_zipfile(name):
             return None

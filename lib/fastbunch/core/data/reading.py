@@ -79,7 +79,9 @@ class _Parsing:
     scratch: Path | None = None
 
     def one(self, name: str, source: Source) -> _Parsed:
-        records, report, count = Spool(self.scratch), Report(), 0
+        records = Spool(self.scratch)
+        report = Report()
+        count = 0
         source = replace(source, context=replace(source.context, report=report))
         for record in _attempt(self.parse, source, report):
             if isinstance(record, Exception):
@@ -196,7 +198,8 @@ def read_items(
     check_choice("errors", errors, get_args(Errors))
     options = {"limits": limits, "encoding": encoding, "storage_options": storage_options, "executor": executor}
     options["cache_limit"] = cache_limit
-    (given, context), report = given_sources(source, **options), Report()
+    given, context = given_sources(source, **options)
+    report = Report()
     refuse_unknown(context.limits.changed, {limit.name for limit in (*COMMON_LIMITS, *own_limits)})
     if (finished := read_finished(list_type, given)) is not None:
         if metadata is not None and metadata is not False:
@@ -208,14 +211,16 @@ def read_items(
         check_count("n_workers", n_workers, 0)
     if found is None:
         found = find_sources(given, Wanted(suffixes, unread_suffixes, recurse, data_columns), report, metadata)
-    if n_workers is None:
-        n_workers = 0 if _is_little_work(found, safe_suffixes) else 1 if context.executor else default_workers()
+    if n_workers is None and _is_little_work(found, safe_suffixes):
+        n_workers = 0
+    elif n_workers is None:
+        n_workers = 1 if context.executor else default_workers()
     parsing = _Parsing(parse, n_workers, before_parsing)
     ids = part_ids(found, side_files)
     if ids:
         asked = [each.name if each.data is None else each.data._fingerprint for each in given]
         entry = entry_folder(list_type.kind, [asked, recurse, context.limits.changed, context.encoding, key], context)
-        about = given[0].name + ", …" * (len(given) > 1)
+        about = given[0].name + (", …" if len(given) > 1 else "")
         store = _through_cache(entry, found, ids, parsing, about, context.executor)
     else:
         store = _in_memory(found, parsing)

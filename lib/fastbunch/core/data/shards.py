@@ -43,7 +43,8 @@ class _Shard:
     "Takes results until its time is up."
 
     def __init__(self, seconds: float) -> None:
-        self.deadline, self.interrupt = time.monotonic() + seconds, False
+        self.deadline = time.monotonic() + seconds
+        self.interrupt = False
         self.meta: dict[str, dict[str, Any]] = {"parts": {}, "reports": {}}
 
     def chunks(self, first: Done, results: Iterator[Done]) -> Iterator[Columns]:
@@ -61,7 +62,8 @@ class _Shard:
 def _write_shards(folder: Path, results: Iterator[Done]) -> None:
     started = time.monotonic()
     for first in results:
-        shard, draft = _Shard(max(2, (time.monotonic() - started) / 20)), folder / f".{uuid.uuid4().hex}"
+        shard = _Shard(max(2, (time.monotonic() - started) / 20))
+        draft = folder / f".{uuid.uuid4().hex}"
         write_store(draft, shard.chunks(first, results), shard.meta.copy)
         draft.replace(_shard_path(folder, shard.meta["parts"]))
         if shard.interrupt:
@@ -105,7 +107,8 @@ def _survey(folder: Path, places: dict[str, _Place], reports: dict[str, Any], se
             continue
         first = 0
         for name, count in shard.meta["parts"].items():
-            places[name], first = (path, first, count), first + count
+            places[name] = (path, first, count)
+            first = first + count
         reports |= shard.meta["reports"]
         seen.add(path)
 

@@ -52,7 +52,8 @@ _FACTORS = (np.random.default_rng(0).integers(2**32, size=_N_HASHES) | 1).astype
 @kernel
 def _min_hash(features: np.ndarray, factors: np.ndarray) -> np.ndarray:
     least = np.full(_N_HASHES, 0xFFFFFFFF, np.uint32)
-    distinct, n_distinct = np.empty(_FEWEST, np.uint32), 0
+    distinct = np.empty(_FEWEST, np.uint32)
+    n_distinct = 0
     for feature in features:
         if n_distinct < _FEWEST and feature not in distinct[:n_distinct]:
             distinct[n_distinct] = feature
@@ -88,18 +89,21 @@ def _shares(hashes: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.nda
 def _without_chains(pairs: np.ndarray, hashes: np.ndarray, least: float) -> np.ndarray:
     "`pairs`, with only the closer links inside any large set whose members are not like one another."
     shares = _shares(hashes, *pairs.T)
-    for stricter in (0.65, 0.8, 0.9) if len(pairs) else ():
-        labels = components(pairs[:, 0], pairs[:, 1], len(hashes))
-        sizes, members = np.bincount(labels), np.unique(pairs)
-        firsts = np.unique(labels, return_index=True)[1]
-        likeness = np.bincount(labels[members], _shares(hashes, members, firsts[labels[members]]), len(sizes)) / sizes
-        is_chain = (sizes > max(len(hashes) / 100, 8)) & (likeness < 0.6 * least)
-        is_most = sizes > max(len(hashes) / 2, 8)
-        needed = np.select([is_most, is_chain], [0.9, stricter], 0)
-        is_kept = shares >= needed[labels[pairs[:, 0]]]
-        if is_kept.all() and not is_chain.any():
-            break
-        pairs, shares = pairs[is_kept], shares[is_kept]
+    if len(pairs):
+        for stricter in (0.65, 0.8, 0.9):
+            labels = components(pairs[:, 0], pairs[:, 1], len(hashes))
+            sizes, members = np.bincount(labels), np.unique(pairs)
+            firsts = np.unique(labels, return_index=True)[1]
+            likeness = (
+                np.bincount(labels[members], _shares(hashes, members, firsts[labels[members]]), len(sizes)) / sizes
+            )
+            is_chain = (sizes > max(len(hashes) / 100, 8)) & (likeness < 0.6 * least)
+            is_most = sizes > max(len(hashes) / 2, 8)
+            needed = np.select([is_most, is_chain], [0.9, stricter], 0)
+            is_kept = shares >= needed[labels[pairs[:, 0]]]
+            if is_kept.all() and not is_chain.any():
+                break
+            pairs, shares = pairs[is_kept], shares[is_kept]
     return pairs
 
 

@@ -185,7 +185,8 @@ class DatasetSplitter:
         items: ItemList,  # An item for each of its rows
     ) -> tuple[list[int], list[int]]:
         "The indices of both sides. It says what became of the data's own splits."
-        (train, valid), marks = self._indices(source, items), marks_of(source)
+        train, valid = self._indices(source, items)
+        marks = marks_of(source)
         if self.valid_pct and self.second is None and not valid:
             reason = f"all {len(train):,} items are related" if len(train) > 1 else "there is one item"
             warnings.warn(f"Nothing is held out for validation, since {reason}", stacklevel=2)
@@ -199,7 +200,8 @@ class DatasetSplitter:
 
     def _settled(self, items: ItemList) -> tuple[list[int], list[int]]:
         "Those of a stream's sample, which stands for its training items, and of its validation items."
-        stream, usual = items.stream, DatasetSplitter()
+        stream = items.stream
+        usual = DatasetSplitter()
         names = ["valid_pct", "groups", "pool_splits", *(["group_similar"] if self.second is None else [])]
         for name in names:
             if getattr(self, name) not in (getattr(usual, name), stream.settled.get(name)):

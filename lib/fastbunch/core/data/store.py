@@ -85,7 +85,8 @@ def join(chunks: Iterable[Columns]) -> Columns:
 def take(columns: Columns, rows: np.ndarray) -> Columns:
     "The records numbered `rows`, of which there is at least one, in that order."
     breaks = np.flatnonzero(np.diff(rows) != 1)
-    firsts, lasts = rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]]
+    firsts = rows[np.r_[0, breaks + 1]]
+    lasts = rows[np.r_[breaks, -1]]
     taken = {}
     for name, (values, offsets) in columns.items():
         runs = [
@@ -128,7 +129,8 @@ class Store:
         "The records numbered `rows`, or only their fields in `names`. It is several times faster than `record`."
         columns = {name: column for name, column in self.columns.items() if names is None or name in names}
         for start in range(0, len(rows), 256):
-            some, fields = rows[start : start + 256], list[list[Any]]()
+            some = rows[start : start + 256]
+            fields: list[list[Any]] = []
             for values, offsets in columns.values():
                 spans = zip(offsets[some].tolist(), offsets[1:][some].tolist(), strict=True)
                 if values.dtype != _TEXT:
@@ -183,7 +185,9 @@ class _Spool:
     "A column that grows in two nameless files, which vanish even if the process is killed."
 
     def __init__(self, like: np.ndarray, folder: Path, files: ExitStack) -> None:
-        self.like, self.n_values, self.n_records = like[:0].copy(), 0, 0
+        self.like = like[:0].copy()
+        self.n_values = 0
+        self.n_records = 0
         self.values, self.offsets = (files.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2))
         self.offsets.write(bytes(8))
 

@@ -35,14 +35,16 @@ ARCHIVES = (".zip", ".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED))
 
 def decompressor(name: str, file: IO[bytes]) -> Callable[[IO[bytes]], IO[bytes]] | None:
     "What unpacks `file`, or None if it is not compressed."
-    is_gzip, _ = file.read(3) == b"\x1f\x8b\x08", file.seek(0)
+    is_gzip = file.read(3) == b"\x1f\x8b\x08"
+    _ = file.seek(0)
     if is_gzip or name.lower().endswith(COMPRESSED[1:]):
         return lambda packed: compr["gzip" if is_gzip else infer_compression(name)](packed, mode="rb")
     return None
 
 # %% ../../../../nbs/api/core/io/06_archives.ipynb #a4a01ae2
 def _copy_tar(name: str, file: IO[bytes], size: int, limits: Limits, target: IO[bytes]) -> None:
-    unpack, total = decompressor(name, file), 0
+    unpack = decompressor(name, file)
+    total = 0
     with tarfile.open(fileobj=unpack(file) if unpack else file, mode="r|") as tar, zipfile.ZipFile(target, "w") as copy:
         for member in tar:
             check_swelling(total := total + member.size, size, limits)
@@ -82,7 +84,8 @@ def _open_as_zip(name: str, status: Status, context: ReadContext) -> IO[bytes]:
 
     def write(target: IO[bytes]) -> None:
         with open_whole(name, status, context) as file:
-            size, _ = file.seek(0, os.SEEK_END), file.seek(0)
+            size = file.seek(0, os.SEEK_END)
+            _ = file.seek(0)
             shutil.copyfileobj(file, target) if is_zip else _copy_tar(name, file, size, context.limits, target)
 
     return _cached_copy("archive", name, status, context, write).open("rb")
@@ -92,7 +95,8 @@ class Archive:
     "The members of a zip or tar file, by their paths in it. Its own folder is called ''."
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.size, self.system = file.seek(0, os.SEEK_END), ZipFileSystem(file, skip_instance_cache=True)
+        self.size = file.seek(0, os.SEEK_END)
+        self.system = ZipFileSystem(file, skip_instance_cache=True)
         members = self.system.zip.infolist()
         for info in members:
             plain = posixpath.normpath("/" + info.filename.replace("\\", "/").lstrip("/")).lstrip("/")

@@ -47,28 +47,32 @@ def _chosen(choose: Choose, names: list[Any], schema: Any = None) -> list[Any]:
 
 def _rows_of(batch: Any) -> list[dict[str, Any]]:
     "Hugging Face may store a split as a `ClassLabel`, whose names are in the schema."
-    rows, about = batch.to_pylist(), (batch.schema.metadata or {}).get(b"huggingface")
+    rows = batch.to_pylist()
+    about = (batch.schema.metadata or {}).get(b"huggingface")
     if about and "split" in batch.schema.names:
         names = json.loads(about).get("info", {}).get("features", {}).get("split", {}).get("names")
-        for row in rows if names else ():
-            row["split"] = names[row["split"]] if row["split"] in range(len(names)) else ""
+        if names:
+            for row in rows:
+                row["split"] = names[row["split"]] if row["split"] in range(len(names)) else ""
     return rows
 
 
 def _parquet_batches(file: IO[bytes], part: tuple[int, int] | None, choose: Choose, limits: Limits) -> Iterator[Any]:
     import pyarrow.parquet
 
-    table, first = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 0
-    names, size = _chosen(choose, table.schema_arrow.names, table.schema_arrow), file.seek(0, io.SEEK_END)
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    first = 0
+    names = _chosen(choose, table.schema_arrow.names, table.schema_arrow)
+    size = file.seek(0, io.SEEK_END)
     for number in range(table.num_row_groups):
-        group, unpacked = table.metadata.row_group(number), 0
+        group = table.metadata.row_group(number)
+        unpacked = 0
         if group.num_rows and (part is None or part[0] <= first < part[1]):
             check_swelling(group.total_byte_size, size, limits)
             n_rows = min(1024, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
             for batch in table.iter_batches(n_rows, [number], names, use_threads=False):
-                check_swelling(
-                    unpacked := unpacked + batch.nbytes, size, limits
-                )  # A dictionary hides repeats from the count
+                unpacked += batch.nbytes  # A dictionary hides repeats from the group's own count
+                check_swelling(unpacked, size, limits)
                 yield batch
         first += group.num_rows
 
@@ -76,7 +80,9 @@ def _parquet_batches(file: IO[bytes], part: tuple[int, int] | None, choose: Choo
 def _arrow_batches(file: IO[bytes], choose: Choose, limits: Limits) -> Iterator[Any]:
     import pyarrow.ipc
 
-    has_index, size, _ = file.read(6) == b"ARROW1", file.seek(0, io.SEEK_END), file.seek(0)
+    has_index = file.read(6) == b"ARROW1"
+    size = file.seek(0, io.SEEK_END)
+    _ = file.seek(0)
     reader = pyarrow.ipc.open_file(file) if has_index else pyarrow.ipc.open_stream(file)
     names = _chosen(choose, reader.schema.names, reader.schema)
     for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader:
@@ -112,16 +118,15 @@ def _memory_rows(source: Source, choose: Choose) -> Iterator[dict[str, Any]]:
     if has_transform(data):
         yield from map(data.__getitem__, range(*source.part or (0, len(data))))  # Only its rows show its transform
         return
-    schema = (
-        data.data.schema
-        if hasattr(data, "with_format")
-        else getattr(data, "schema", None)
-        if hasattr(data, "num_rows")
-        else None
-    )
+    schema = None
+    if hasattr(data, "with_format"):
+        schema = data.data.schema
+    elif hasattr(data, "num_rows"):
+        schema = getattr(data, "schema", None)
     names = _chosen(choose, list(getattr(data, "column_names", None) or data.columns), schema)
     if hasattr(data, "with_format"):  # A data set, which lies on a disk
-        table, (start, stop) = data.select_columns(names).with_format("arrow"), source.part or (0, len(data))
+        table = data.select_columns(names).with_format("arrow")
+        start, stop = source.part or (0, len(data))
         for first in range(start, stop, 256):
             yield from _rows_of(table[first : min(first + 256, stop)])
     else:

@@ -75,12 +75,15 @@ def text_blocks(
         if number == 0:
             text = text.lstrip("\ufeff")
         if end := text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1:
-            block, held, n_held = "".join([*held, text[:end]]), [], 0
+            block = "".join([*held, text[:end]])
+            held = []
+            n_held = 0
             yield _with_line_feeds(block, stray_cr)
         held.append(text[end:])
         n_held += len(held[-1])
         context.limits.check(FILE_BYTES, n_held, "a line has {} characters or more")
-    block, held = "".join(held).rstrip("\x1a"), []
+    block = "".join(held).rstrip("\x1a")
+    held = []
     if block:
         yield _with_line_feeds(block, stray_cr)
 

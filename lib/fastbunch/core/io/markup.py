@@ -34,9 +34,9 @@ def parse_json(text: str, limits: Limits) -> Any:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
+        place = (f"line {error.lineno}, " if "\n" in text else "") + f"column {error.colno}"
         is_cut = not text[error.pos : error.pos + 100].strip() or error.msg.startswith("Unterminated")
-        raise DataError(f"not valid JSON at {place}" + ": it ends too early" * is_cut) from error
+        raise DataError(f"not valid JSON at {place}" + (": it ends too early" if is_cut else "")) from error
     except (ValueError, RecursionError) as error:
         raise DataError("not valid JSON: a number is too long, or it is nested too deeply") from error
 
@@ -54,7 +54,8 @@ def parse_xml(source: Source, data: bytes | None = None) -> Element:
     "The root of a document, with the namespaces taken off its tags. `data` is its bytes, if they have been read."
     text = source.data if data is None else None
     if not isinstance(text, str):
-        data = source.read() if data is None else data
+        if data is None:
+            data = source.read()
         text = decode_text(data, source.name, source.context, declared=_declared_encoding(data))
     text = text.strip()
     try:
@@ -64,10 +65,14 @@ def parse_xml(source: Source, data: bytes | None = None) -> Element:
         raise DataError("the XML defines entities, which are not expanded") from error
     except ParseError as error:
         raise DataError("not valid XML at line {}, column {}".format(*error.position)) from error
-    level, depth, has_namespaces = [root], 0, "xmlns" in text
+    level = [root]
+    depth = 0
+    has_namespaces = "xmlns" in text
     while level:
-        for element in level if has_namespaces else ():
-            element.tag = element.tag.rpartition("}")[2]
-        level, depth = [child for element in level for child in element], depth + 1
+        if has_namespaces:
+            for element in level:
+                element.tag = element.tag.rpartition("}")[2]
+        level = [child for element in level for child in element]
+        depth = depth + 1
     source.context.limits.check(NESTING, depth, "is nested {} levels deep")
     return root

@@ -68,7 +68,8 @@ def _own_status(name: str, context: ReadContext) -> Status:
 def _in_archive(name: str, context: ReadContext) -> tuple[Archive, str] | None:
     "The archive that `name` is or lies in, and its path there."
     for match in _ARCHIVE_END.finditer(name):
-        outer, inner = name[: match.end()], name[match.end() + 1 :].replace("\\", "/")
+        outer = name[: match.end()]
+        inner = name[match.end() + 1 :].replace("\\", "/")
         if not (found := _own_status(outer, context)).is_folder:
             return open_archive(outer, found, context), inner
     return None

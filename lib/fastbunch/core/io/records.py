@@ -72,7 +72,8 @@ def rows_in(value: Any, wanted: Collection[str] = ()) -> list[Any]:
     "The rows of the table that a JSON `value` holds. Anything else is one row."
     if not isinstance(value, Mapping) or not value:
         return value if isinstance(value, list) else [value]
-    cells, own = list(value.values()), [cell for name, cell in value.items() if column_name(name) in wanted]
+    cells = list(value.values())
+    own = [cell for name, cell in value.items() if column_name(name) in wanted]
     if _are([value.get("columns"), value.get("data")], list) and _are(value["data"], list):  # pandas' "split"
         return [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
     if _are(cells, Mapping) and not own and any(column_name(name) in wanted for name in cells[0]):  # "index"

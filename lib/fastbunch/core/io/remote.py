@@ -165,7 +165,8 @@ class _RemoteFile(io.RawIOBase):
         return self.place
 
     def readinto(self, buffer: Any) -> int:
-        start, end = self.place, min(self.place + len(buffer), self.size)
+        start = self.place
+        end = min(self.place + len(buffer), self.size)
         if start >= end:
             return 0
         data = with_retries(self.name, lambda: self.system.cat_file(self.path, start=start, end=end))

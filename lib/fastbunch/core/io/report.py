@@ -138,7 +138,7 @@ class Report:
         lines = [f"{len(self.skipped)} skipped, {len(self.repaired)} repaired"]
         for name, entries in vars(self).items():
             shown = _grouped(entries)[:limit]
-            lines += [f"  {name} {entry}" + f" (the first of {n:,} like it)" * (n > 1) for entry, n in shown]
+            lines += [f"  {name} {entry}" + (f" (the first of {n:,} like it)" if n > 1 else "") for entry, n in shown]
             if n_more := len(entries) - sum(n for _, n in shown):
                 lines.append(f"  and {n_more} more {name}")
         return "\n".join(lines)

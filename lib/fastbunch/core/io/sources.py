@@ -27,7 +27,9 @@ from .report import DataError
 class _Unpacked(io.RawIOBase):
     def __init__(self, packed: IO[bytes], packed_size: int, unpack: Callable[[IO[bytes]], Any], limits: Limits) -> None:
         self.packed, self.packed_size, self.unpack, self.limits = packed, packed_size, unpack, limits
-        self.file, self.size, self.is_measured = unpack(packed), 0, False
+        self.file = unpack(packed)
+        self.size = 0
+        self.is_measured = False
 
     def readable(self) -> bool:
         return True

@@ -121,7 +121,8 @@ def _possible_headers(rows: list[_Row], delimiter: str) -> Iterator[_Header]:
     "The first row, and each later one that is wider than the titles above it and as wide as most rows below."
     widest = 0
     for number, (line, cells) in enumerate(rows):
-        names, below = [column_name(cell) for cell in cells], rows[number + 1 :]
+        names = [column_name(cell) for cell in cells]
+        below = rows[number + 1 :]
         n_named = sum(1 for name in names if name)
         follows_a_gap = line > rows[number - 1][0] + 1
         follows_a_title = number == 1 and len(names) == 1 and " " in rows[0][1][0]

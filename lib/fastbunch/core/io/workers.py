@@ -80,8 +80,9 @@ class _Pool:
                 parent.daemon = was_daemon
 
     def close(self, kill: bool = False) -> None:
-        for process in self.processes if kill else ():
-            process.terminate()
+        if kill:
+            for process in self.processes:
+                process.terminate()
         self.executor.shutdown(wait=not kill, cancel_futures=True)
 
 

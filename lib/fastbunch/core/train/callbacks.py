@@ -91,7 +91,9 @@ class DataWaitCallback(Callback):
         self.learn.metrics = [*self._other_metrics(), KnownValue(self.share, "data_wait")]
 
     def before_train(self) -> None:
-        self.waited, self.elapsed, self.started = 0.0, 0.0, time.perf_counter()
+        self.waited = 0.0
+        self.elapsed = 0.0
+        self.started = time.perf_counter()
         self.waited_before = getattr(self.dl, "seconds_waited", None)
         if self.waited_before is None:
             raise TypeError(f"DataWaitCallback needs a fastbunch loader, not a {type(self.dl).__name__}")

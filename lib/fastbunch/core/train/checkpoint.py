@@ -116,7 +116,9 @@ class CheckpointCallback(Callback):
         check_count("every_steps", 1 if every_steps is None else every_steps)
         if every_minutes is not None and not every_minutes > 0:
             raise ValueError(f"every_minutes must be above 0, or None, not {every_minutes!r}")
-        self.folder, self.resume, self.settings = Path(folder).expanduser(), resume, dict(settings or {})
+        self.folder = Path(folder).expanduser()
+        self.resume = resume
+        self.settings = dict(settings or {})
         self.every_steps, self.every_minutes = every_steps, every_minutes
         self._active = False
         self._pending: dict[str, Any] | None = None
@@ -130,7 +132,9 @@ class CheckpointCallback(Callback):
         if not isinstance(self.dls.train, PlannedDL):
             raise TypeError(f"CheckpointCallback needs a fastbunch loader, not a {type(self.dls.train).__name__}")
         fitting.cleanup.callback(self.__dict__.update, _active=False, _pending=None)
-        self._active, self._warned, self._saved_at = True, False, time.monotonic()
+        self._active = True
+        self._warned = False
+        self._saved_at = time.monotonic()
         self._stopping = self._interrupted = False
         self._began: dict[str, Any] = {}  # In which earlier format, and under which release, if the run did
         self._facts = fit_facts(self.learn) | facts_of(self.settings)
@@ -235,7 +239,6 @@ class CheckpointCallback(Callback):
             warnings.warn(f"The loss or the weights are not finite, so {self.folder} is left as it is", stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        folder = (
-            Path(self.folder.name) if self.folder.is_absolute() else self.folder
-        )  # An export goes to other machines
+        "An export goes to other machines, so it names no folder of this one."
+        folder = Path(self.folder.name) if self.folder.is_absolute() else self.folder
         return {**super().__getstate__(), "folder": folder, "_active": False, "_pending": None}

@@ -25,7 +25,8 @@ from ..io.files import FilePath, atomic_write
 # %% ../../../../nbs/api/core/train/11_commands.ipynb #2b5e771a
 def save_preview(items: Sequence[Any], path: FilePath, *, titles: Sequence[str] | None = None, **options: Any) -> Path:
     "Draw `items`, by default under their file names, into the picture at `path`."
-    titles = [Path(item.source).name for item in items] if titles is None else titles
+    if titles is None:
+        titles = [Path(item.source).name for item in items]
     figure: Any = show_grid(items, titles, **options)[0].figure
     with atomic_write(path) as file:
         figure.savefig(file, format=Path(path).suffix[1:] or "png")
@@ -35,7 +36,8 @@ def save_preview(items: Sequence[Any], path: FilePath, *, titles: Sequence[str] 
 
 def unused_path(folder: FilePath, stem: str, suffix: str) -> Path:
     "`folder/stem.suffix`, or the first of `stem-2`, `stem-3` and so on that does not exist."
-    path, number = Path(folder, stem + suffix), 1
+    path = Path(folder, stem + suffix)
+    number = 1
     while path.exists():
         number += 1
         path = Path(folder, f"{stem}-{number}{suffix}")
@@ -59,7 +61,9 @@ def survey(items: ItemList) -> dict[str, Any]:
     counts = Counter(map(os.path.dirname, sources))
     shared = len(os.path.commonprefix([Path(folder).parts for folder in counts]))
     folders = {Path(*Path(folder).parts[shared:]).as_posix(): count for folder, count in counts.most_common()}
-    splits, copies, similar = items.splits, duplicates(items), similar_sets(items)
+    splits = items.splits
+    copies = duplicates(items)
+    similar = similar_sets(items)
     keys, starts, _ = items.column("keys")
     order = np.argsort(similar, kind="stable")
     alike = [run for run in np.split(order, np.flatnonzero(np.diff(similar[order])) + 1) if len(run) > 1]

@@ -42,5 +42,7 @@ def train_further(learn: Any, items: ItemList, run: Run, flags: dict[str, Any]) 
     held_out = {"second": valid} if isinstance(valid, ItemList) else {"valid": valid}
     loading = {"bs": flags.get("bs") or learn.dls.train.bs, "seed": run.seed, "device": device}
     learn.dls = loaders_like(learn.dls, items, DatasetSplitter(**options, **held_out), **loading)
-    learn.lr, learn.opt, learn.n_fits = flags.get("lr") or learn.lr / 10, None, 0
+    learn.lr = flags.get("lr") or learn.lr / 10
+    learn.opt = None
+    learn.n_fits = 0
     return run.fit(learn, flags.get("epochs"), "items", default_steps=_STEPS)

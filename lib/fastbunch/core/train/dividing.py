@@ -26,7 +26,8 @@ from ..io.sources import Source
 # %% ../../../../nbs/api/core/train/12_dividing.ipynb #b75b0f25
 def find_work(sources: Sequence[Source], wanted: Wanted, report: Report, metadata: object = None) -> list[Found]:
     "The files, parts of tables and archives that `sources` stand for."
-    (given, _), own = given_sources(sources), Report()
+    given, _ = given_sources(sources)
+    own = Report()
     found = find_sources(given, wanted._replace(whole_archives=True), own, metadata)
     if len(found) == 1 and not is_url(name := found[0].source.name) and name.lower().endswith(ARCHIVES):
         found = find_sources(given, wanted, own := Report(), metadata)
@@ -51,7 +52,9 @@ def in_ranges(found: list[Found], suffixes: Collection[str], larger_than: int, s
     "`found`, with each file of lines or Parquet that is `larger_than` some bytes in ranges of about `size`."
     for name, group in groupby(found, lambda each: each.source.name.lower()):
         parts = list(group)
-        whole, n_bytes, stamp = replace(parts[0].source, part=None), sum(each.size for each in parts), parts[0].stamp
+        whole = replace(parts[0].source, part=None)
+        n_bytes = sum(each.size for each in parts)
+        stamp = parts[0].stamp
         is_one_file = all(replace(each.source, part=None) == whole for each in parts) and whole.data is None
         if n_bytes <= larger_than or not is_one_file or any(f"{suffix}/" in name for suffix in ARCHIVES):
             yield from parts
@@ -68,12 +71,13 @@ def _cut(file: IO[bytes], place: int, by_paragraph: bool) -> int:
     "Where the first line or paragraph after `place` starts."
     if not place:
         return 0
-    for size in (1 << 13, _LOOKAHEAD) if by_paragraph else ():
-        file.seek(place)
-        if blank := re.search(rb"\n[ \t\r]*\n", ahead := file.read(size)):
-            return place + blank.end()
-        if len(ahead) < size:
-            return place + len(ahead)
+    if by_paragraph:
+        for size in (1 << 13, _LOOKAHEAD):
+            file.seek(place)
+            if blank := re.search(rb"\n[ \t\r]*\n", ahead := file.read(size)):
+                return place + blank.end()
+            if len(ahead) < size:
+                return place + len(ahead)
     file.seek(place)
     return place + len(file.readline())
 

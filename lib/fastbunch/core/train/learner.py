@@ -68,10 +68,12 @@ class _OwnLoss(Callback):
 
 
 def _losses_by_list(learn: Learner, loader: PlannedDL) -> dict[str, float | None]:
-    mixture, losses = mixture_of(loader.dataset.items), {}
+    mixture = mixture_of(loader.dataset.items)
+    losses = {}
     assert mixture is not None
     for number, name in enumerate(mixture.names):
-        rows, counter = np.flatnonzero(mixture.components == number), _OwnLoss()
+        rows = np.flatnonzero(mixture.components == number)
+        counter = _OwnLoss()
         part = loader.new(subset(loader.dataset, rows, split_idx=1), _is_test=loader.is_test)
         with learn.added_cbs([counter]), learn.no_bar():
             learn._do_epoch_validate(dl=part)
@@ -125,7 +127,8 @@ class BunchLearner(Learner):
     def fit(self, n_epoch: int, lr: Any = None, wd: Any = None, cbs: Any = None, *args: Any, **options: Any) -> None:
         "As fastai's `fit`. In a process that `torchrun` or `accelerate launch` started, the ranks train together."
         fitting, callbacks = Fitting(self.n_fits), L(cbs)
-        is_search, loader = is_lr_search(self, callbacks), self.dls.train
+        is_search = is_lr_search(self, callbacks)
+        loader = self.dls.train
         if not self.n_fits and isinstance(loader, PlannedDL):  # A new learner does not go on where another left off
             loader.seek(*loader.chosen_start)
         with fitting.cleanup:
@@ -215,7 +218,9 @@ class BunchLearner(Learner):
         dls, optimiser, folder = self.dls, self.opt, self.path
         self._end_cleanup()
         try:
-            self.dls, self.opt, self.path = dls.new_empty(), None, Path()
+            self.dls = dls.new_empty()
+            self.opt = None
+            self.path = Path()
             self.dls.path = Path()  # The maker's folders mean nothing elsewhere
             with atomic_write(folder / fname) as file:
                 torch.save(self, file, pickle_module=pickle_module, pickle_protocol=pickle_protocol)

@@ -41,7 +41,8 @@ def _loader(described: dict[str, Any], split_idx: int, rebuild: Rebuilder, devic
         rebuild.can_wait = place >= described["n_inp"]
         columns[-1].tfms.fs = L(rebuild(column["transforms"]))
     rebuild.can_wait = False
-    dataset, collators = Datasets(tls=columns, n_inp=described["n_inp"]), rebuild(described["collators"])
+    dataset = Datasets(tls=columns, n_inp=described["n_inp"])
+    collators = rebuild(described["collators"])
     by_place = {place: each or columns[place].tfms for place, each in enumerate(collators)}
     blocks = Blocks(by_place, 1 if described["takes_labels"] else described["n_inp"], described["takes_labels"])
     item_tfms, batch_tfms = rebuild([described["item_tfms"], described["batch_tfms"]])

@@ -88,7 +88,8 @@ def _remove_leftovers(job: Preparation) -> None:
 
 def _run(job: Preparation, jobs: dict[str, list[Found]], share: tuple[int, int]) -> int:
     "Do this process's share of `jobs`, and count those that are then missing."
-    present, own = _listed(f"{job.out}/shards", job.context), list(jobs)[share[0] :: share[1]]
+    present = _listed(f"{job.out}/shards", job.context)
+    own = list(jobs)[share[0] :: share[1]]
     calls = [partial(job, name, jobs[name]) for name in own if not _is_done(job, name, present)]
     if executor := job.context.executor:
         run_all(executor, calls, "Preparing")
@@ -155,7 +156,8 @@ def prepare(
     manifest |= {"kind": kinds[0], "shard_size": job.shard_size, "report": report.renamed(job.portable).to_dict()}
     manifest |= with_shared_meta(_list_type(kinds[0]), [shard for result in results for shard in result["shards"]])
     manifest["n_items"] = sum(shard["count"] for shard in manifest["shards"])
-    manifest = _settled(job, manifest, choices) if is_large else manifest
+    if is_large:
+        manifest = _settled(job, manifest, choices)
     job.put_json(MANIFEST, manifest)
     _remove_leftovers(job)
     return manifest

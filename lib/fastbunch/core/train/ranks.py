@@ -147,7 +147,8 @@ def shared_validation(learn: Learner, loader: Any) -> Iterator[None]:
             undo.callback(
                 loader.__dict__.update, rank=loader.rank, world_size=loader.world_size, shares_validation=False
             )
-            (loader.rank, loader.world_size), loader.shares_validation = rank_and_size(), True
+            loader.rank, loader.world_size = rank_and_size()
+            loader.shares_validation = True
             undo.enter_context(learn.added_cbs([_MergeMetricsCallback(metrics)]))
         yield
 
@@ -186,7 +187,8 @@ def _check_same_data(learn: Learner) -> None:
 @contextmanager
 def shared_out(learn: Learner, callbacks: L, **options: Any) -> Iterator[tuple[torch.nn.Module, L]]:
     "Set up `learn` for one fit over all ranks. Gives the module to train through, and the callbacks to fit with."
-    (rank, size), loader = rank_and_size(), learn.dls.train
+    rank, size = rank_and_size()
+    loader = learn.dls.train
     if not isinstance(loader, PlannedDL):
         raise TypeError(f"Only a fastbunch loader can be shared among ranks, not a {type(loader).__name__}")
     _join(learn)

@@ -48,7 +48,8 @@ class RunFolder:
             self.lock.acquire(timeout=0)
         except Timeout:
             raise ValueError(f"{out} is in use by another run; wait for it, or choose another --out") from None
-        unfinished, is_finished = out / "unfinished", (out / "model.pkl").exists()
+        unfinished = out / "unfinished"
+        is_finished = (out / "model.pkl").exists()
         goes_on_in_place = resume and not is_finished and folder_to_resume(out) == out and any(out.glob(_CHECKPOINTS))
         self.work = out if goes_on_in_place or not (_run_files(out) or unfinished.exists()) else unfinished
         self.follows_finished = resume and self.work != out and folder_to_resume(out) == out
@@ -56,9 +57,10 @@ class RunFolder:
             self._move_aside(_run_files(unfinished))
         self.work.mkdir(exist_ok=True)
         (self.work / OUTPUT_MARK).touch()
-        for checkpoint in out.glob(_CHECKPOINTS) if self.follows_finished else ():
-            with checkpoint.open("rb") as file, atomic_write(self.work / checkpoint.name) as copy:
-                shutil.copyfileobj(file, copy)
+        if self.follows_finished:
+            for checkpoint in out.glob(_CHECKPOINTS):
+                with checkpoint.open("rb") as file, atomic_write(self.work / checkpoint.name) as copy:
+                    shutil.copyfileobj(file, copy)
 
     def _move_aside(self, paths: Iterable[Path]) -> None:
         if not (paths := list(paths)):

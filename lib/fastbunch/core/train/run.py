@@ -80,7 +80,8 @@ class _StepsCallback(Callback):
 class _WatchCallback(Callback):
     "Notes whether a step has been taken, and ends a fit that has diverged."
 
-    order, has_diverged = Order.CHECKPOINT + 1, False
+    order = Order.CHECKPOINT + 1
+    has_diverged = False
 
     def __init__(self, watched: "Run") -> None:
         self.watched = watched
@@ -123,7 +124,9 @@ class Run:
         checkpoint_minutes: float = 5.0,  # time between checkpoints
     ) -> None:
         check_count("--seed", seed, 0)
-        self.seed, self.device, self.has_trained = seed, usable_device(device), False
+        self.seed = seed
+        self.device = usable_device(device)
+        self.has_trained = False
         self.data_options: dict[str, Any] = {"valid_pct": valid_pct, "seed": seed, "device": self.device}
         self.data_options |= {"valid": valid, "group_similar": group_similar, "pool_splits": pool_splits}
         self.steps, self.accumulate, self.precision, self.n_unscored = steps, accumulate, precision, 0
@@ -168,7 +171,8 @@ class Run:
             print(
                 f"Training on {learn.dls.train.n_items:,} {unit}, with {len(learn.dls.valid_ds):,} held out", flush=True
             )
-        steps, watch = self.steps or (None if epochs else default_steps), _WatchCallback(self)
+        steps = self.steps or (None if epochs else default_steps)
+        watch = _WatchCallback(self)
         callbacks = [
             self.checkpoint,
             watch,

@@ -91,7 +91,8 @@ class Settling:
         is_sample[train[representatives(items[train])]] = True
 
         marks = np.array([listed["split"] for listed in self.manifest["shards"]])
-        may_train, others = splitter.sides(marks)[0], []
+        may_train = splitter.sides(marks)[0]
+        others = []
         for number, (first, end) in enumerate(zip(self.bounds, self.bounds[1:], strict=False)):
             if not may_train[number]:
                 others.append(self.manifest["shards"][number] | {"side": str(marks[number])})

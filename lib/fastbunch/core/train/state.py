@@ -89,7 +89,8 @@ def _is_a_pipelines(cb: Callback) -> bool:
 
 def fit_facts(learn: Learner) -> Facts:
     "What a fit has to share with the one that it continues. Call it before the first step."
-    stateful, parameters = _stateful(learn), list(learn.model.parameters())
+    stateful = _stateful(learn)
+    parameters = list(learn.model.parameters())
     options: dict[str, Any] = {
         "the number of epochs": learn.n_epoch,
         "the number of weights": sum(each.numel() for each in parameters),
@@ -160,7 +161,8 @@ def capture(learn: Learner) -> dict[str, Any]:
     ranks = from_all(own | {"gradients": plain(gradients)} if rank_and_size()[1] > 1 else own)
     if rank_and_size()[0]:
         return {}
-    recorder, scaler = learn.recorder, getattr(learn, "scaler", None)
+    recorder = learn.recorder
+    scaler = getattr(learn, "scaler", None)
     bring_losses_home(recorder.losses)
     state = {
         "model": learn.model.state_dict(),
@@ -188,7 +190,8 @@ def is_finite(learn: Learner) -> bool:
 # %% ../../../../nbs/api/core/train/07_state.ipynb #ad2edb13
 def restore(learn: Learner, state: dict[str, Any]) -> None:
     "Give `learn`, after its callbacks' `before_fit`, the state that `capture` took."
-    (rank, size), device = rank_and_size(), next(learn.model.parameters()).device
+    rank, size = rank_and_size()
+    device = next(learn.model.parameters()).device
     learn.model.load_state_dict(state["model"])
     for parameter, gradient in zip(learn.model.parameters(), _own_gradients(state, rank, size), strict=True):
         if isinstance(gradient, Tensor):

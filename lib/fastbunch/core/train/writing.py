@@ -125,7 +125,8 @@ class Preparation:
     def put_shards(self, items: ItemList, name: str, whole: bool = False) -> list[dict[str, Any]]:
         "Write `items` as shards, or as a `whole` in one, and give their entries in the manifest."
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            folder, shards = Path(scratch), list[dict[str, Any]]()
+            folder = Path(scratch)
+            shards: list[dict[str, Any]] = []
             saved = self._saved(items, folder / "all.npz", folder / "cache")
             for number, cut in enumerate([np.arange(len(saved))] if whole else self._cuts(saved, folder)):
                 is_all = np.array_equal(cut, np.arange(len(saved)))
@@ -152,7 +153,8 @@ class Preparation:
                 if not sources:
                     raise NothingUsable(Report())
                 items = self.read(sources, sources[0].context)
-                items = self.finish(items) if self.scatter and self.finish else items
+                if self.scatter and self.finish:
+                    items = self.finish(items)
                 report = items.report
                 facts |= {"kind": items.kind, "shards": self.put_shards(items, name)}
             except NothingUsable as error:

@@ -26,11 +26,13 @@ def _laid_out(row: Sketch) -> tuple[list[tuple[np.ndarray, int, int]], list[floa
     placed, notes, left, top, bottom = [], [], 0, 0, 0
     for number, piece in enumerate(row.pieces):
         pixels, (a, b, x, c, d, y) = seen_part(piece)
-        left, top = (0, bottom) if number == 2 else (left, top)
+        if number == 2:
+            left, top = (0, bottom)
         right, own_bottom = left + pixels.shape[1], top + pixels.shape[0]
         placed.append((pixels, left, top))
         notes += [a, c, b, d, x + left, y + top, left, top, right, own_bottom]
-        left, bottom = right, max(bottom, own_bottom)
+        left = right
+        bottom = max(bottom, own_bottom)
     return placed, notes + [0] * (_NOTES[0] - len(notes))
 
 
@@ -39,7 +41,8 @@ def pack_atlases(rows: Sequence[Sketch]) -> np.ndarray:
     layouts = [_laid_out(row) for row in rows]
     ends = [(left + pixels.shape[1], top + pixels.shape[0]) for placed, _ in layouts for pixels, left, top in placed]
     width, height = map(max, zip((2 * sum(_NOTES), 1), *ends, strict=True))
-    atlases, notes = recycled((len(rows), 1 + height, width, 3), np.uint8), []
+    atlases = recycled((len(rows), 1 + height, width, 3), np.uint8)
+    notes = []
     for atlas, row, (placed, of_pieces) in zip(atlases[:, 1:], rows, layouts, strict=True):
         for pixels, left, top in placed:
             atlas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
@@ -60,12 +63,14 @@ def paint_atlases(atlases: Tensor, size: Size) -> Tensor:
     pieces, color, canvas, bars, view, extent = notes.split(_NOTES, -1)  # Each (rows, 1, 1, n)
     xs, ys = (torch.arange(side, device=atlases.device) + 0.5 for side in size)
     centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)  # (height, width, 2)
-    grid, is_painted = torch.zeros_like(extent), torch.zeros_like(extent[..., :1], dtype=torch.bool)
+    grid = torch.zeros_like(extent)
+    is_painted = torch.zeros_like(extent[..., :1], dtype=torch.bool)
     for piece in pieces.chunk(4, -1):
         across, down, origin, low, high = piece.chunk(5, -1)
         places = origin + xs[:, None] * across + ys[:, None, None] * down  # (rows, height, width, 2)
         is_own = _is_within(places, low, high)
-        grid, is_painted = torch.where(is_own, places.clamp(low + 0.5, high - 0.5), grid), is_painted | is_own
+        grid = torch.where(is_own, places.clamp(low + 0.5, high - 0.5), grid)
+        is_painted = is_painted | is_own
     pixels = atlases[:, 1:].unflatten(2, (-1, 3)).permute(0, 3, 1, 2).float()
     red, green, blue = grid_sample(pixels, grid * (2 / extent) - 1, align_corners=False)[..., None].unbind(1)
     of_red, of_green, of_blue, constant = color.chunk(4, -1)

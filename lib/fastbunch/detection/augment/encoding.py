@@ -29,7 +29,8 @@ def to_fractions(boxes: np.ndarray, size: Size) -> np.ndarray:
 
 def to_corners(boxes: np.ndarray, size: Size) -> np.ndarray:
     "The inverse of `to_fractions`."
-    centres, halves = boxes[:, :2].astype(float), boxes[:, 2:4] / 2
+    centres = boxes[:, :2].astype(float)
+    halves = boxes[:, 2:4] / 2
     return np.concatenate([centres - halves, centres + halves], 1) * [*size, *size]
 
 
@@ -64,7 +65,8 @@ class EncodedScenes:
 
     def arrays(self, places: Sequence[int], as_atlases: bool = False) -> Arrays:
         "New arrays for the rows at `places`, whose objects are padded to the fullest."
-        rows, (width, height) = self.scenes.draw(places), self.scenes.canvas.size
+        rows = self.scenes.draw(places)
+        width, height = self.scenes.canvas.size
         if as_atlases:
             images = pack_atlases([self.scenes.sketch(row) for row in rows])
         else:
@@ -78,7 +80,8 @@ class EncodedScenes:
 
     def objects(self, rows: list[Row]) -> Arrays:
         "The arrays that have a place for each object of `rows`."
-        counts, (width, height) = np.array([len(row.scene.kept) for row in rows]), self.scenes.canvas.size
+        counts = np.array([len(row.scene.kept) for row in rows])
+        width, height = self.scenes.canvas.size
         is_real = np.arange(max(counts.max(), 1)) < counts[:, None]  # (rows, objects)
 
         def padded(values: np.ndarray, dtype: type, fill: int = 0) -> np.ndarray:
@@ -86,7 +89,8 @@ class EncodedScenes:
             array[is_real] = values
             return array
 
-        moved, size = np.concatenate([row.scene.boxes for row in rows]), (width, height)
+        moved = np.concatenate([row.scene.boxes for row in rows])
+        size = (width, height)
         boxes = moved[:, :4] / [*size, *size] if self.scenes.rotated else to_fractions(moved, size)
         labels = [np.concatenate([each.labels for each in members])[scene.kept] for scene, members in rows]
         arrays = {

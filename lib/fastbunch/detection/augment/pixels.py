@@ -29,7 +29,8 @@ _SPARE: deque[np.ndarray] = deque(maxlen=4)
 
 def recycled(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     "An array like `np.empty`'s, in the memory of an earlier one if that is free."
-    n_bytes, buffer = math.prod(shape) * np.dtype(dtype).itemsize, None
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = None
     if n_bytes < 1 << 20:
         return np.empty(shape, dtype)
     for _ in range(len(_SPARE)):
@@ -41,10 +42,10 @@ def recycled(shape: tuple[int, ...], dtype: type) -> np.ndarray:
             buffer = spare
             break
         _SPARE.append(spare)
-    buffer = np.empty(n_bytes, np.uint8) if buffer is None else buffer
-    owner: np.ndarray = np.frombuffer(
-        buffer.data[:n_bytes], dtype
-    )  # Through a memoryview, so that views hold on to `owner`
+    if buffer is None:
+        buffer = np.empty(n_bytes, np.uint8)
+    # Through a memoryview, so that views hold on to `owner`
+    owner: np.ndarray = np.frombuffer(buffer.data[:n_bytes], dtype)
     weakref.finalize(owner, _SPARE.append, buffer)
     return owner.reshape(shape)
 
@@ -118,13 +119,15 @@ def sketch(scene: Scene, pyramids: Sequence[Levels], sizes: Sequence[Size], fill
         color = color * [1, 1, 1, sum(LUMA @ each for each in means) / len(means)]
         mean = color[:, :3] @ mean + color[:, 3]
     canvas = mean.tolist() if fill or scene.is_gentle else _BLACK
-    canvas = list(map(float, fill)) if isinstance(fill, tuple) else canvas
+    if isinstance(fill, tuple):
+        canvas = list(map(float, fill))
     return Sketch(pieces, scene.view, color, canvas, canvas if fill else _BLACK, scene.is_gentle)
 
 # %% ../../../../nbs/api/detection/augment/03_pixels.ipynb #60c34c8c
 def seen_part(piece: Piece) -> tuple[np.ndarray, tuple[float, ...]]:
     "The pixels that are read of `piece`, and the matrix from the output to them."
-    (a, b, x, c, d, y), (height, width) = piece.matrix, piece.pixels.shape[:2]
+    a, b, x, c, d, y = piece.matrix
+    height, width = piece.pixels.shape[:2]
     a, b, c, d = [each / (a * d - b * c) for each in (d, -b, -c, a)]
     x, y = -a * x - b * y, -c * x - d * y
     seen = hull((a, b, x, c, d, y), *piece.area)
@@ -134,13 +137,16 @@ def seen_part(piece: Piece) -> tuple[np.ndarray, tuple[float, ...]]:
 
 
 def _warp(piece: Piece, out: np.ndarray, color: np.ndarray | None = None, is_black: bool = True) -> None:
-    (source, (a, b, x, c, d, y)), (left, top, right, bottom) = seen_part(piece), piece.area
+    source, (a, b, x, c, d, y) = seen_part(piece)
+    left, top, right, bottom = piece.area
     target = out[top:bottom, left:right]
     if color is not None and (b or source.size < target.size):
-        source, color = cv2.transform(source, color), None
+        source = cv2.transform(source, color)
+        color = None
     first = left + 0.5, top + 0.5  # OpenCV maps the centres of pixels
     back = [[a, b, a * first[0] + b * first[1] + x - 0.5], [c, d, c * first[0] + d * first[1] + y - 0.5]]
-    how, flags = (np.array(back), (right - left, bottom - top)), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    how = (np.array(back), (right - left, bottom - top))
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     if b and not is_black:
         cv2.warpAffine(source, *how, target, flags, cv2.BORDER_TRANSPARENT)
     elif b:
@@ -161,7 +167,8 @@ def _n_pixels(area: Area) -> int:
 
 def paint(row: Sketch, out: np.ndarray) -> None:
     "Draw `row` into `out`, which is uint8 `(height, width, 3)`."
-    is_turned, whole = any(piece.matrix[1] for piece in row.pieces), (0, 0, out.shape[1], out.shape[0])
+    is_turned = any(piece.matrix[1] for piece in row.pieces)
+    whole = (0, 0, out.shape[1], out.shape[0])
     if row.view != whole:
         _cover(out, whole, row.bars)
     if is_turned or sum(_n_pixels(piece.area) for piece in row.pieces) != _n_pixels(row.view):
@@ -170,7 +177,8 @@ def paint(row: Sketch, out: np.ndarray) -> None:
         if is_turned or not row.is_gentle:
             _warp(piece, out, row.color, row.canvas == _BLACK)
         else:
-            (a, _, x, _, d, y), (left, top, _, _) = piece.matrix, piece.area
+            a, _, x, _, d, y = piece.matrix
+            left, top, _, _ = piece.area
             starts = (left + 0.5 - x) / a - 0.5, (top + 0.5 - y) / d - 0.5
             stretch(piece.pixels, out, piece.area, starts, (1 / a, 1 / d), row.color)
 

@@ -56,7 +56,8 @@ class Levels(Sequence[np.ndarray]):
         return len(self.sizes)
 
     def __getitem__(self, level: Any) -> Any:
-        level, n_loaded = range(len(self))[level], max(len(self) - 2, 1)
+        level = range(len(self))[level]
+        n_loaded = max(len(self) - 2, 1)
         with self._lock:
             if level not in self._known and level < n_loaded:
                 missing = [each for each in range(n_loaded) if each not in self._known]
@@ -108,7 +109,8 @@ class _Resizing(NamedTuple):
         return sizes[:-3] if self.detail > 1 else sizes
 
     def record(self, store: Store, row: int) -> dict[str, np.ndarray]:
-        sizes, load = self.sizes(store.field("size", row)[0].tolist()), partial(_load, store, row, self.value_range)
+        sizes = self.sizes(store.field("size", row)[0].tolist())
+        load = partial(_load, store, row, self.value_range)
         levels = load(sizes) if self.detail > 1 else Levels(sizes, load)
         return {"pixels": np.concatenate([np.empty(0, np.uint8), *levels], axis=None)}
 
@@ -147,23 +149,25 @@ def _identities(store: Store) -> list[str]:
 
 
 def _on_disk(store: Store, resizing: _Resizing, costs: np.ndarray, split: str) -> _Places:
-    keys, sizes, context = _identities(store), store.columns["size"].values.tolist(), store.context
+    keys = _identities(store)
+    sizes = store.columns["size"].values.tolist()
+    context = store.context
     names = {row: f"{keys[row]} {sizes[row]}" for row in np.flatnonzero(costs).tolist()}
-    rows, place = {name: row for row, name in names.items()}, digest(keys)
+    rows = {name: row for row, name in names.items()}
+    place = digest(keys)
     if store.origin:  # A saved list, or an entry of the cache, whose files come and go
         is_entry = os.path.isfile(os.path.join(os.path.dirname(store.origin[0]), "manifest.json"))
         place = os.path.dirname(store.origin[0]) if is_entry else str(store.origin)
-    bare, n_threads = Store(store.columns, {}, store.origin), 1 if context.executor else default_workers()
+    bare = Store(store.columns, {}, store.origin)
+    n_threads = 1 if context.executor else default_workers()
     bare.context = replace(context, executor=None)
 
     def built(role: str, ids: list[str]) -> Store:
         def job(numbers: list[int]) -> Job:
             return partial(resizing.parts, bare, {ids[number]: rows[ids[number]] for number in numbers}, n_threads)
 
-        folder, work = (
-            entry_folder(_KIND, [place, resizing.key, split, role], context),
-            [costs[rows[name]] for name in ids],
-        )
+        folder = entry_folder(_KIND, [place, resizing.key, split, role], context)
+        work = [costs[rows[name]] for name in ids]
         about = store.field("source", 0)
         return sharded_store(folder, ids, work.copy, job, label="Resizing", about=about, executor=context.executor)
 
@@ -236,18 +240,22 @@ class Pyramids:
         *,
         fills: str = "training",  # The split whose entry takes the images; "" uses only what this process has cached
     ) -> None:
-        self.items, self.shape, self.value_range = items, (size, fit, detail), value_range
+        self.items = items
+        self.shape = (size, fit, detail)
+        self.value_range = value_range
         self.cached: dict[Store, list[_Places]] = {}  # For each store, the usual levels and then the front one
         resizings = _resizings(size, fit, detail, value_range)
         sources = [items.pixel_source(index) for index in range(len(items))] if fills and budget else []
-        for store in items.pixel_stores() if budget else ():
-            shelf = _SHELVES.setdefault(store, {}).setdefault((resizings[0], budget), _Shelf(budget))
-            for resizing in resizings:
-                shelf.fill(store, [row for own, row in sources if own is store], resizing, fills)
-            self.cached[store] = [shelf.places[resizing] for resizing in resizings]
+        if budget:
+            for store in items.pixel_stores():
+                shelf = _SHELVES.setdefault(store, {}).setdefault((resizings[0], budget), _Shelf(budget))
+                for resizing in resizings:
+                    shelf.fill(store, [row for own, row in sources if own is store], resizing, fills)
+                self.cached[store] = [shelf.places[resizing] for resizing in resizings]
 
     def __getitem__(self, index: int) -> Levels:
-        (store, row), known = self.items.pixel_source(index), {}
+        store, row = self.items.pixel_source(index)
+        known = {}
         sizes = level_sizes(store.field("size", row)[0].tolist(), *self.shape)
         usual, front = range(len(sizes))[-3:], range(len(sizes))[:-3]
         for places, levels in zip(self.cached.get(store, ()), [usual, front], strict=False):

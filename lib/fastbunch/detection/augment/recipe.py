@@ -115,7 +115,8 @@ def _mosaic(sizes: Sequence[Size], rng: np.random.Generator) -> tuple[list[np.nd
 
 def _iou_crop(window: np.ndarray, boxes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     "A part of `window`, and which of `boxes` have their centres in it."
-    centres, areas = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     extent = window[2:] - window[:2]
     while len(boxes) and (least := (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)[int(7 * rng.random())]) < 1:
         sides = (0.3 + 0.7 * rng.random((40, 1, 2))) * extent
@@ -139,7 +140,9 @@ def _gentle_mosaic(
 ) -> list[np.ndarray]:
     "Four matrices into a window of `size`. `own` are the boxes of the first image."
     scale, flip_x, flip_y, shift_x, shift_y = rng.random(5).tolist()
-    scale, placed, joint = 0.85 + 0.3 * scale, [], []
+    scale = 0.85 + 0.3 * scale
+    placed = []
+    joint = []
     filled = ((own[:, 2:] - own[:, :2]).mean(0) / sizes[0]).tolist() if len(own) else [0, 0]
     for i, (width, height) in enumerate(sizes):
         left, top, right, bottom = view_of((width, height), size, fit)
@@ -218,7 +221,8 @@ def _moved(
         cut = cut_rectangles(whole, view)
         return cut, cut[:, 2:4], whole[:, 2:4]
     if matrices[:, 0, 1].any():
-        whole, cut = hulls_of(move_points(box_corners(boxes), matrices)), move_boxes(boxes, matrices, view)
+        whole = hulls_of(move_points(box_corners(boxes), matrices))
+        cut = move_boxes(boxes, matrices, view)
         return cut, (cut[:, 2:] - cut[:, :2]).clip(0), whole[:, 2:] - whole[:, :2]
     ends = boxes.reshape(-1, 2, 2) * matrices.diagonal(0, 1, 2)[:, None, :2] + matrices[:, None, :2, 2]
     ends.sort(1)  # Nothing is turned, so two corners are enough
@@ -236,17 +240,21 @@ def draw_scene(
     corners: Sequence[np.ndarray] | None = None,  # Of each image's boxes, if those are to be rotated ones
 ) -> Scene:
     "Draw the augmentations of one row, and work out where its boxes end up."
-    every, owners = np.concatenate(boxes), np.arange(len(boxes)).repeat([len(each) for each in boxes])
+    every = np.concatenate(boxes)
+    owners = np.arange(len(boxes)).repeat([len(each) for each in boxes])
     is_kept = (every[:, 2:] > every[:, :2]).all(1)
     if recipe.gentle and len(sizes) > 1:
-        placed, window = _gentle_mosaic(sizes, boxes[0], size, fit, rng), np.array([0, 0, *size])
+        placed = _gentle_mosaic(sizes, boxes[0], size, fit, rng)
+        window = np.array([0, 0, *size])
     elif recipe.gentle:
-        placed, window = [np.eye(3)], np.array(_gentle_window(sizes[0], recipe, rng))
+        placed = [np.eye(3)]
+        window = np.array(_gentle_window(sizes[0], recipe, rng))
     elif len(sizes) > 1:
         placed, extent = _mosaic(sizes, rng)
         window = np.array([0, 0, *extent])
     else:
-        placed, window = [np.eye(3)], np.array([0.0, 0, *sizes[0]])
+        placed = [np.eye(3)]
+        window = np.array([0.0, 0, *sizes[0]])
         if rng.random() < recipe.zoom_out:
             canvas = window[2:] * (1 + 3 * rng.random())
             corner = (window[2:] - canvas) * rng.random(2)
@@ -255,8 +263,10 @@ def draw_scene(
             window, holds = _iou_crop(window, every, rng)
             is_kept &= holds
     left, top, right, bottom = window.tolist()
-    view, is_flipped = view_of((right - left, bottom - top), size, fit), rng.random() < recipe.flip
-    left, right = (right, left) if is_flipped else (left, right)
+    view = view_of((right - left, bottom - top), size, fit)
+    is_flipped = rng.random() < recipe.flip
+    if is_flipped:
+        left, right = (right, left)
     if recipe.flip_vert and rng.random() < recipe.flip_vert:
         top, bottom, is_flipped = bottom, top, not is_flipped
     x, y = (view[2] - view[0]) / (right - left), (view[3] - view[1]) / (bottom - top)

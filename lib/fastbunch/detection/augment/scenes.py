@@ -58,7 +58,8 @@ class Member(NamedTuple):
     @classmethod
     def of(cls, pool: _Pool, place: int, levels: Levels, window: list[int] | None = None) -> "Member":
         field, row = pool.items._store.field, pool.items._rows[place]
-        labels, size = pool.label_of[field("labels", row)], field("size", row)[0].tolist()
+        labels = pool.label_of[field("labels", row)]
+        size = field("size", row)[0].tolist()
         (usable,) = ((labels >= 0) > field("crowd", row)).nonzero()
         boxes = np.minimum(np.maximum(field("boxes", row)[usable], 0), size * 2)
         if window:
@@ -175,7 +176,10 @@ class Scenes:
         for last in list(self._held):
             if last < first:
                 self._held.pop(last, None)
-        rows, pool, member, (size, fit, *_) = [], self._others, cache(self._member), self.canvas
+        rows = []
+        pool = self._others
+        member = cache(self._member)
+        size, fit, *_ = self.canvas
         for place in places:
             rng, partners = self._begin(place)
             others = [Member.of(pool, each, pool.pyramids[each]) if pool else member(each) for each in partners]
@@ -194,9 +198,12 @@ class Scenes:
         "The item that a row is; for an array of indices, a smaller pack, whose rows draw afresh."
         if np.ndim(index):
             return replace(self, items=self.items[index])
-        (row,), (width, height) = self.draw([range(len(self))[index]]), self.canvas.size
-        scene, items = row.scene, [member.item() for member in row.members]
-        image, masks = np.empty((height, width, 3), np.uint8), None
+        (row,) = self.draw([range(len(self))[index]])
+        width, height = self.canvas.size
+        scene = row.scene
+        items = [member.item() for member in row.members]
+        image = np.empty((height, width, 3), np.uint8)
+        masks = None
         paint(self.sketch(row), image)
         if any(item.outlines for item in items):
             masks = np.zeros((len(scene.kept), height, width), np.uint8)

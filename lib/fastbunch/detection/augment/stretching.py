@@ -62,13 +62,17 @@ def _blocks(values: np.ndarray) -> np.ndarray:
 @kernel
 def _runs(start: float, step: float, n: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     "`(runs, 2)`: where each starts in the result and in the source. `(3 * n,)`: the right pixel's share, of 2**15."
-    runs, shares = np.empty((n, 2), np.uint64), np.empty(3 * n, np.int16)
+    runs = np.empty((n, 2), np.uint64)
+    shares = np.empty(3 * n, np.int16)
     n_runs, begun, last = 0, 0, -2
     for x in range(n):
         place = min(max(start + step * x, 0), width - 1)
         shares[3 * x] = shares[3 * x + 1] = shares[3 * x + 2] = int((place - int(place)) * 2**15)
         if int(place) != last + 1 or x - begun == 10:
-            runs[n_runs, 0], runs[n_runs, 1], n_runs, begun = 3 * x, 3 * int(place), n_runs + 1, x
+            runs[n_runs, 0] = 3 * x
+            runs[n_runs, 1] = 3 * int(place)
+            n_runs = n_runs + 1
+            begun = x
         last = int(place)
     return runs[:n_runs], shares
 
@@ -82,25 +86,34 @@ def _stretch(
     steps: tuple[float, float],
     color: np.ndarray,
 ) -> None:
-    (height, n_bytes), n, is_flipped = source.shape, 3 * (area[2] - area[0]), steps[0] < 0
-    start, step = n_bytes // 3 - 1 - starts[0] if is_flipped else starts[0], abs(steps[0])
+    height, n_bytes = source.shape
+    n = 3 * (area[2] - area[0])
+    is_flipped = steps[0] < 0
+    start = n_bytes // 3 - 1 - starts[0] if is_flipped else starts[0]
+    step = abs(steps[0])
     first = int(min(max(start, 0), n_bytes // 3 - 1))  # Only the columns that are seen are read
     width = min(int(max(start + step * (n // 3 - 1), 0)) + 2, n_bytes // 3) - first
     offset = n_bytes - 3 * (first + width) if is_flipped else 3 * first
-    (runs, shares), taps = _runs(start - first, step, n // 3, width), _taps(color, 3 * width, is_flipped)
+    runs, shares = _runs(start - first, step, n // 3, width)
+    taps = _taps(color, 3 * width, is_flipped)
     spare = np.zeros((6, max(n, 3 * width) // 32 * 32 + 96), np.int16)  # With room for the last block
     wide, row, left, right, upper, lower = spare[0], spare[1], spare[2], spare[3], spare[4], spare[5]
-    blocks, lefts, rights, newest = _blocks(row), _blocks(left), _blocks(right), -1
+    blocks = _blocks(row)
+    lefts = _blocks(left)
+    rights = _blocks(right)
+    newest = -1
     for y in range(area[3] - area[1]):
         place = min(max(starts[1] + steps[1] * y, 0), height - 1)
         for i in range(max(newest + 1, int(place)), int(place) + 2):
             upper, lower, newest = lower, upper, i
             _recolor(source[min(i, height - 1), offset : offset + 3 * width], is_flipped, taps, wide, row)
             for run in range(len(runs)):
-                lefts[runs[run, 0]], rights[runs[run, 0]] = blocks[runs[run, 1]], blocks[runs[run, 1] + np.uint64(3)]
+                lefts[runs[run, 0]] = blocks[runs[run, 1]]
+                rights[runs[run, 0]] = blocks[runs[run, 1] + np.uint64(3)]
             for k in range(n):
                 lower[k] = left[k] + _times(2 * (right[k] - left[k]), shares[k])
-        share, line = np.int16((place - int(place)) * 2**15), out[area[1] + y, 3 * area[0] :]
+        share = np.int16((place - int(place)) * 2**15)
+        line = out[area[1] + y, 3 * area[0] :]
         for k in range(n):
             line[k] = np.int16(upper[k] + _times(2 * (lower[k] - upper[k]), share) + 17) >> 5
 

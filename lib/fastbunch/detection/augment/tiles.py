@@ -38,7 +38,8 @@ class Tiling(NamedTuple):
 
     def drawn(self, photo: Size, boxes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         "The windows of one epoch, for a photo with `boxes`. There are always equally many."
-        starts, room = self.grid(photo)[:, :2], np.subtract(photo, self.size).clip(0)
+        starts = self.grid(photo)[:, :2]
+        room = np.subtract(photo, self.size).clip(0)
         reach = np.floor(np.multiply(self.size, self.overlap) / 2 - 0.5).clip(0)
         shifted = starts + rng.uniform(-reach, reach, starts.shape) * ((starts > 0) & (starts < room))
         chosen = boxes[rng.integers(max(len(boxes), 1), size=min(len(starts) // 2, 2 * len(boxes)))]
@@ -62,7 +63,8 @@ def corners_in(corners: np.ndarray, window: Sequence[int]) -> np.ndarray:
 
 def parts_in(item: DetectionItem, window: Sequence[int]) -> DetectionItem:
     "An item of the size of `window`, without pixels, that has the masks and keypoints of `item` as they lie in it."
-    size, keypoints = (window[2] - window[0], window[3] - window[1]), item.keypoints
+    size = (window[2] - window[0], window[3] - window[1])
+    keypoints = item.keypoints
     if keypoints is not None:
         keypoints = keypoints - [*window[:2], 0]
         keypoints *= ((keypoints[..., :2] >= 0) & (keypoints[..., :2] <= size)).all(2, keepdims=True)
@@ -106,7 +108,8 @@ class TilePlan(ItemPlan):
         run: Pass,
         rng: np.random.Generator,
     ) -> None:
-        sizes, boxes = items.sizes[order], boxes_by_photo(items[order])
+        sizes = items.sizes[order]
+        boxes = boxes_by_photo(items[order])
         pairs = zip(sizes.tolist(), boxes, strict=True)
         windows = [tiling.drawn(size, own, rng) if run.training else tiling.grid(size) for size, own in pairs]
         turns = np.arange(len(order)).repeat([len(each) for each in windows])  # Whose each window is, within `order`
@@ -118,7 +121,8 @@ class TilePlan(ItemPlan):
         last = np.zeros(len(order), np.int64)
         np.maximum.at(last, turns[slots], np.arange(len(slots)))
         super().__init__(order[turns[slots]], run.global_bs, run.drop_last)
-        self.windows, self.last_slots = np.concatenate(windows)[slots], last[turns[slots]]
+        self.windows = np.concatenate(windows)[slots]
+        self.last_slots = last[turns[slots]]
 
     def rows(self, step: int) -> Rows:
         rows = super().rows(step)

@@ -112,13 +112,16 @@ class WeightAverage(Callback):
         if name not in self.recorder.metric_names:
             raise ValueError(f"monitor must be one of {', '.join(self.recorder.metric_names[1:])}, not {name!r}")
         value = figures.get(name)
-        return None if value is None else -float(value) if "loss" in name or "error" in name else float(value)
+        if value is None:
+            return None
+        return -float(value) if "loss" in name or "error" in name else float(value)
 
     def after_epoch(self) -> None:
         if self.average is not None and self.restart_epoch is not None:
             score = self._score()
             if score is None or score > self.to_beat:  # Without validation, the latest epoch is the best
-                self.to_beat = self.to_beat if score is None else score
+                if score is not None:
+                    self.to_beat = score
                 if not self.has_restarted:
                     self._swap(False)
                     states = self.model.state_dict(), self.average.state_dict(), self.opt.state_dict()["state"]

@@ -55,13 +55,15 @@ def _is_padding(boxes: Tensor, labels: Tensor) -> Tensor:
 def mix_batch(batch: Batch, ratio: float, max_boxes: int | None = None) -> Batch:
     "`batch` with each image blended with the one before it."
     tensors = named([plain(part) for part in batch])
-    images, is_padding = tensors["images"], _is_padding(batch[1], tensors["labels"])
+    images = tensors["images"]
+    is_padding = _is_padding(batch[1], tensors["labels"])
     floats = images if images.is_floating_point() else images.float()
     mixed = torch.empty_like(floats)
     torch.lerp(floats[:-1], floats[1:], ratio, out=mixed[1:])
     torch.lerp(floats[-1], floats[0], ratio, out=mixed[0])
     order = torch.cat([is_padding, is_padding.roll(1, 0)], 1).byte().argsort(dim=1, stable=True)[:, :max_boxes]
-    (bs, n), rows = is_padding.shape, torch.arange(len(images), device=order.device)[:, None]
+    bs, n = is_padding.shape
+    rows = torch.arange(len(images), device=order.device)[:, None]
     is_partner = order >= n
     chosen = (rows - is_partner.long()) % bs, order - n * is_partner
     tensors |= {name: part[chosen] for name, part in tensors.items() if name not in PER_IMAGE}
@@ -104,7 +106,9 @@ class DetectionMixUp(Callback):
         rng = _step_rng(self.learn, 1)
         if rng.random() < self.mixup_prob:
             images, *targets = mix_batch((self.xb[0], *self.yb), round(rng.uniform(*self.ratio), 6), self.max_boxes)
-            self.learn.xb, self.learn.yb, self.has_mixed = (images, *self.xb[1:]), tuple(targets), True
+            self.learn.xb = (images, *self.xb[1:])
+            self.learn.yb = tuple(targets)
+            self.has_mixed = True
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #8f883412
 def scale_list(
@@ -124,10 +128,12 @@ Mode = Literal["bilinear", "nearest"]
 
 def resize_batch(batch: Batch, shape: tuple[int, int], mode: Mode = "bilinear") -> Batch:
     "`batch` with its images and masks at the height and width in `shape`."
-    images, old = batch[0].as_subclass(Tensor), batch[0].shape[2:]
+    images = batch[0].as_subclass(Tensor)
+    old = batch[0].shape[2:]
     floats = images if images.is_floating_point() else images.float()
     resized = interpolate(floats, shape, mode=mode, antialias=mode == "bilinear" and 3 * shape[0] < 2 * old[0])
-    resized = resized if images.is_floating_point() else resized.round_().to(images.dtype)
+    if not images.is_floating_point():
+        resized = resized.round_().to(images.dtype)
     centre = 0.5 * (mode == "bilinear")  # Masks take the pixels that the images do
     ys, xs = (
         ((torch.arange(n, device=images.device) + centre) * (had / n)).long() for n, had in zip(shape, old, strict=True)
@@ -171,7 +177,8 @@ class MultiScale(Callback):
         width: int,  # In pixels
     ) -> list[tuple[int, int]]:
         "The heights and widths that a batch of this size is given, with equal chances."
-        base, least = max(height, width), -(-(self.min_size or 1) // self.stride)
+        base = max(height, width)
+        least = -(-(self.min_size or 1) // self.stride)
         if self.base_size_repeat is None:
             return [(height, width)]
 
@@ -191,7 +198,8 @@ class MultiScale(Callback):
         shape = shapes[_step_rng(self.learn, 2).integers(len(shapes))]
         if shape != self.xb[0].shape[2:]:
             images, *targets = resize_batch((self.xb[0], *self.yb), shape, self.mode)
-            self.learn.xb, self.learn.yb = (images, *self.xb[1:]), tuple(targets)
+            self.learn.xb = (images, *self.xb[1:])
+            self.learn.yb = tuple(targets)
 
 # %% ../../../../nbs/api/detection/callbacks/01_batches.ipynb #97038c28
 def _corners(tensors: dict[str, Tensor], row: int, size: tuple[int, int]) -> np.ndarray:
@@ -216,7 +224,9 @@ class SaveMixedBatches(Callback):
         max_batches: int = 4,  # In each fit
     ) -> None:
         check_count("max_batches", max_batches)
-        self.folder, self.max_batches, self.n_saved = Path(folder).expanduser(), max_batches, 0
+        self.folder = Path(folder).expanduser()
+        self.max_batches = max_batches
+        self.n_saved = 0
 
     def before_fit(self) -> None:
         self.n_saved = 0
@@ -229,7 +239,8 @@ class SaveMixedBatches(Callback):
         batch = (*self.xb, *self.yb)
         images = self.dl.decode(batch)[0] if hasattr(self.dl, "decode") else self.xb[0]
         for row, pixels in enumerate(to_bytes(images).byte().permute(0, 2, 3, 1).cpu().numpy()):
-            image, jpeg = Image.fromarray(pixels), io.BytesIO()
+            image = Image.fromarray(pixels)
+            jpeg = io.BytesIO()
             for corners in _corners(named(batch), row, image.size):
                 ImageDraw.Draw(image).polygon(
                     corners.ravel().tolist(), outline="yellow", width=max(image.width // 320, 1)

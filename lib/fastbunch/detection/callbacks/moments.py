@@ -25,7 +25,9 @@ def check_moments(name: str, *moments: Moment) -> None:
 
 def epoch_of(moment: Moment, n_epoch: int) -> int:
     "The epoch at which `moment` comes in a fit of `n_epoch`."
-    return n_epoch if moment is None else int(moment) if hasattr(moment, "__index__") else int(moment * n_epoch + 0.5)
+    if moment is None:
+        return n_epoch
+    return int(moment) if hasattr(moment, "__index__") else int(moment * n_epoch + 0.5)
 
 
 def is_within(window: Window, learn: Learner) -> bool:

@@ -63,7 +63,8 @@ class FlatCosine(Callback):
         if hasattr(self.learn, "param_scheduler") or is_lr_search(self.learn):
             return
         n_steps = self.n_epoch * self.n_iter
-        step, warmup = round(self.pct_train * n_steps), min(2000, n_steps / 10)
+        step = round(self.pct_train * n_steps)
+        warmup = min(2000, n_steps / 10)
         start, end = (epoch_of(moment, self.n_epoch) * self.n_iter for moment in (self.flat_until, self.half_by))
         fallen = min(max((step - start) / max(end - start, 1), 0), 1)
         factor = min((step + 1) / warmup, 1) ** 2 * (0.75 + 0.25 * math.cos(math.pi * fallen))

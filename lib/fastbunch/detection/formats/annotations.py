@@ -49,9 +49,7 @@ class Entry:
     is_sidecar: bool = False  # The file is about this image alone, so its name says nothing of a split
     picture: Any = None  # The image itself, if the file holds it
     meta: dict[str, Any] = field(default_factory=dict)  # What else a table says of the image
-    about: dict[str, Any] = field(
-        default_factory=dict
-    )  # `categories`, `mirror` and `skeleton`, on a file's first entry
+    about: dict[str, Any] = field(default_factory=dict)  # On a file's first: `categories`, `mirror` and `skeleton`
 
 # %% ../../../../nbs/api/detection/formats/00_annotations.ipynb #01606cb1
 @contextmanager
@@ -163,7 +161,8 @@ def grouped(labels: Sequence[tuple[object, Label]]) -> list[Label]:
         groups.setdefault(place if group is None else (str(group), label.name), []).append(label)
     objects = []
     for parts in groups.values():
-        boxes, posed = [part for part in parts if not (part.mask or part.keypoints)], [p for p in parts if p.keypoints]
+        boxes = [part for part in parts if not (part.mask or part.keypoints)]
+        posed = [p for p in parts if p.keypoints]
         if len(parts) == 1 or max(len(boxes), len(posed)) > 1 or any(isinstance(part.mask, dict) for part in parts):
             objects += parts
             continue
@@ -187,7 +186,8 @@ def _with_other_side(name: str) -> set[str]:
 
 def mirror_of(names: Sequence[object]) -> list[int]:
     "Which keypoint each one becomes in a flipped image; empty if their `names` do not tell."
-    places, mirror = {str(name).lower(): place for place, name in enumerate(names)}, []
+    places = {str(name).lower(): place for place, name in enumerate(names)}
+    mirror = []
     for place, name in enumerate(map(str, names)):
         partners = [places[other] for other in _with_other_side(name.lower()) if other in places]
         if len(partners) > 1 or (not partners and _NAMES_A_SIDE.search(name)):
@@ -212,11 +212,12 @@ def settle_units(source: str, entries: Sequence[Entry], report: Report, *, may_b
     for entry in entries:
         odd = [label for label in entry.labels if not _is_small(label)]
         entry.fractions = is_whole_file or (bool(entry.labels) and not odd)
-        for label in odd if entry.fractions else ():
-            shown = ", ".join(f"{side:g}" for side in label.box)
-            report.skip(entry.source, f"the box {shown} is not in fractions of the image, as most in the file are")
-            entry.labels.remove(label)
-            entry.n_refused += 1
+        if entry.fractions:
+            for label in odd:
+                shown = ", ".join(f"{side:g}" for side in label.box)
+                report.skip(entry.source, f"the box {shown} is not in fractions of the image, as most in the file are")
+                entry.labels.remove(label)
+                entry.n_refused += 1
     if not is_plain:
         n_scaled = sum(len(entry.labels) for entry in entries if entry.fractions)
         if n_scaled:

@@ -79,7 +79,8 @@ def _frame(entry: Entry, size: Size, orientation: int, note: Callable[[str], Non
 # %% ../../../../nbs/api/detection/formats/11_audit.ipynb #1378af84
 def _rectangle(quad: np.ndarray) -> np.ndarray:
     "`quad` itself if its diagonals are equal and halve each other, and otherwise the smallest rectangle around it."
-    lengths, gap = np.hypot(*(quad[2:] - quad[:2]).T), quad[::2].mean(0) - quad[1::2].mean(0)
+    lengths = np.hypot(*(quad[2:] - quad[:2]).T)
+    gap = quad[::2].mean(0) - quad[1::2].mean(0)
     if max(np.ptp(lengths), *np.abs(gap)) < 0.05:
         return quad
     return cv2.boxPoints(cv2.minAreaRect(quad.astype(np.float32)))
@@ -129,9 +130,11 @@ def audit(
     limits.check(BOXES, len(labels), "the image has {} boxes")
     corners = np.array([label.box for label in labels], float).reshape(-1, 2, 2)
     is_ordered = (corners[:, 1] >= corners[:, 0]).all(1)
-    written, rectangles = np.sort(frame.move(corners), axis=1).reshape(-1, 4), None
+    written = np.sort(frame.move(corners), axis=1).reshape(-1, 4)
+    rectangles = None
     if any(label.turn or label.quad for label in labels):
-        quads, is_turned = np.array([frame.corners(label) for label in labels]), [bool(each.turn) for each in labels]
+        quads = np.array([frame.corners(label) for label in labels])
+        is_turned = [bool(each.turn) for each in labels]
         written[is_turned] = hulls_of(quads[is_turned])
         rectangles = np.array([_rectangle(quad) for quad in quads])
         is_ordered &= areas_of(rectangles) > 0

@@ -48,18 +48,22 @@ def _around(mask: Any, points: list[float] | None, limits: Limits) -> list[float
 
 
 def _label(annotation: dict[str, Any], name: str, limits: Limits) -> Label:
-    area, mask, written = annotation.get("area"), annotation.get("segmentation") or None, annotation.get("bbox")
+    area = annotation.get("area")
+    mask = annotation.get("segmentation") or None
+    written = annotation.get("bbox")
     points = [number(value) for value in annotation.get("keypoints") or ()] or None
     attributes = annotation["attributes"] if isinstance(annotation.get("attributes"), dict) else {}
     degrees = number(attributes.get("rotation") or annotation.get("rotation") or 0)
     if written in (None, []):
-        box, degrees = _around(mask, points, limits), 0
+        box = _around(mask, points, limits)
+        degrees = 0
     elif not isinstance(written, list | tuple) or len(written) not in (4, 5):
         raise DataError("the bbox is not 4 numbers")
     elif len(sides := [number(side) for side in written]) == 5 and annotation.get("bbox_mode", 4) != 4:
         raise DataError("the bbox is not 4 numbers")
     elif len(sides) == 5:
-        box, degrees = centred(*sides[:4]), -sides[4]
+        box = centred(*sides[:4])
+        degrees = -sides[4]
     else:
         box = sides if annotation.get("bbox_mode") in (0, 2) else corners(*sides)
     area = None if area in (None, "") else number(area)
@@ -111,7 +115,8 @@ def _file_name(image: dict[str, Any]) -> str:
 
 def parse_coco(source: str, data: dict[str, Any], report: Report, limits: Limits) -> list[Entry]:
     "The images of a COCO annotation file."
-    annotations, entries = data.get("annotations") or [], dict[str, Entry]()
+    annotations = data.get("annotations") or []
+    entries: dict[str, Entry] = {}
     sound = [each for each in annotations if isinstance(each, dict)]
     if annotations and not any(each.keys() & {"bbox", "segmentation", "keypoints"} for each in sound):
         raise DataError('no annotation has a "bbox"')
@@ -119,7 +124,8 @@ def parse_coco(source: str, data: dict[str, Any], report: Report, limits: Limits
     names, about = _categories(source, data.get("categories") or [], used, report)
     for place, image in enumerate(data["images"]):
         with skipping(f"{source}#image-{place}", report):
-            name, size = _file_name(image), claimed(image.get("width"), image.get("height"))
+            name = _file_name(image)
+            size = claimed(image.get("width"), image.get("height"))
             if _key(image["id"]) in entries:
                 raise DataError(f"the id {image['id']} of {name!r} is already that of another image")
             split = image["split"] if isinstance(image.get("split"), str) else ""

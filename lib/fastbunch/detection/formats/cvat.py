@@ -111,15 +111,18 @@ def _images(source: str, root: Element, report: Report) -> list[tuple[Entry, _Sh
         task.findtext("id", "").strip(): task for task in [*root.iterfind("meta//task"), *root.iterfind("meta/job")]
     }
     usual_size = None if meta is None else _video_size(meta)
-    for key, task in tasks.items() if not images else ():
-        with skipping(f"{source}#task-{key}", report):
-            frames, own = _frames(task, offset), task.findtext("subset", subset).strip()
-            for frame in frames:
-                add((frame, own), f"frame_{frame:06}", _video_size(task) or usual_size, own)
-            offset += len(frames)
+    if not images:
+        for key, task in tasks.items():
+            with skipping(f"{source}#task-{key}", report):
+                frames = _frames(task, offset)
+                own = task.findtext("subset", subset).strip()
+                for frame in frames:
+                    add((frame, own), f"frame_{frame:06}", _video_size(task) or usual_size, own)
+                offset += len(frames)
     for place, track in enumerate(root.iterfind("track")):
         with skipping(f"{source}#track-{place}", report):
-            video, own = tasks.get(track.get("task_id", "")), track.get("subset", subset)
+            video = tasks.get(track.get("task_id", ""))
+            own = track.get("subset", subset)
             size = usual_size if video is None else _video_size(video)
             for shape in (each for each in track if each.tag != "attribute" and not flag(each.get("outside"))):
                 frame = int(number(shape.attrib["frame"]))
@@ -133,7 +136,9 @@ def parse_cvat(source: str, root: Element, report: Report, limits: Limits) -> li
     for each in root.iterfind("meta//labels/label"):
         if each.findtext("type") not in ("tag", "polyline", "cuboid") and each.findtext("name", "").strip():
             parts.setdefault(each.findtext("parent", "").strip(), []).append(class_name(each.findtext("name")))
-    classes, images, unread = parts.pop("", []), _images(source, root, report), Counter[str]()
+    classes = parts.pop("", [])
+    images = _images(source, root, report)
+    unread: Counter[str] = Counter()
     for entry, shapes in images:
         labels = []
         for place, (shape, owner) in enumerate(shapes):

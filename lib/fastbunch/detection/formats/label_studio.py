@@ -41,7 +41,8 @@ def _names(data: dict[str, Any]) -> list[str]:
 # %% ../../../../nbs/api/detection/formats/08_label_studio.ipynb #da4c1f0f
 def _label(region: dict[str, Any]) -> Label:
     names = [name for key, value in region.items() if key.endswith("labels") for name in value]
-    name, degrees = class_name(names[0] if names else region.get("from_name")), number(region.get("rotation") or 0)
+    name = class_name(names[0] if names else region.get("from_name"))
+    degrees = number(region.get("rotation") or 0)
     if "points" in region:
         return polygon_label(name, [[number(value) / 100 for value in point] for point in region["points"]])
     x, y = number(region["x"]) / 100, number(region["y"]) / 100
@@ -91,7 +92,8 @@ def _regions(task: dict[str, Any], source: str, report: Report, limits: Limits) 
 
 def parse_label_studio(source: str, tasks: list[Any], report: Report, limits: Limits) -> list[Entry]:
     "The images of a Label Studio export."
-    entries, unread = [], Counter[tuple[str, bool]]()
+    entries = []
+    unread: Counter[tuple[str, bool]] = Counter()
     for count, task in enumerate(tasks):
         with skipping(place := f"{source}#task-{count}", report):
             entry = Entry(place, _names(data := task.get("data", task)), fractions=True)

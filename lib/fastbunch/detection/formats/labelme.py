@@ -38,7 +38,8 @@ from ..masks import placed_mask
 
 # %% ../../../../nbs/api/detection/formats/06_labelme.ipynb #82df466e
 def _label(shape: dict[str, Any], kind: str, size: list[float] | None, limits: Limits) -> Label:
-    name, values = class_name(shape["label"]), [number(value) for point in shape["points"] for value in point]
+    name = class_name(shape["label"])
+    values = [number(value) for point in shape["points"] for value in point]
     if kind == "rectangle":
         return Label(name, bounds(values))
     if kind in ("rotation", "oriented_rectangle"):
@@ -59,11 +60,14 @@ def _label(shape: dict[str, Any], kind: str, size: list[float] | None, limits: L
 # %% ../../../../nbs/api/detection/formats/06_labelme.ipynb #0adabea2
 def parse_labelme(source: str, data: dict[str, Any], report: Report, context: ReadContext) -> list[Entry]:
     "The image of a LabelMe file."
-    written, size = str(data.get("imagePath") or ""), claimed(data.get("imageWidth"), data.get("imageHeight"))
+    written = str(data.get("imagePath") or "")
+    size = claimed(data.get("imageWidth"), data.get("imageHeight"))
     suffix = os.path.splitext(written)[1]
     own = stem_of(source, fold=False) + suffix * (suffix.lower() in IMAGE_SUFFIXES)
     wanted = [written, own] if stem_of(written) == stem_of(source) else [own, *filter(None, [written])]
-    entry, labels, unread = Entry(source, wanted, size=size, is_sidecar=True), [], Counter[str]()
+    entry = Entry(source, wanted, size=size, is_sidecar=True)
+    labels = []
+    unread: Counter[str] = Counter()
     for place, shape in enumerate(data["shapes"]):
         with skipping(f"{source}#shape-{place}", report, entry):
             if (kind := (shape.get("shape_type") or "polygon").strip().lower()) in (
@@ -80,5 +84,6 @@ def parse_labelme(source: str, data: dict[str, Any], report: Report, context: Re
         report.skip(source, f"{count} shapes of the kind {kind!r} are not read, since they enclose nothing")
     entry.labels, entry.n_refused = grouped(labels), entry.n_refused + unread.total()
     if data.get("imageData") and not any(is_file(beside(source, name), context) for name in wanted):
-        entry.picture, entry.image_id = base64.b64decode(data["imageData"]), stem_of(source, fold=False)
+        entry.picture = base64.b64decode(data["imageData"])
+        entry.image_id = stem_of(source, fold=False)
     return [entry]

@@ -35,7 +35,8 @@ def stem_of(path: str, *, fold: bool = True) -> str:
     "What an image and its annotation file have in common."
     name = (folded(path) if fold else path.replace("\\", "/")).rpartition("/")[2]
     for suffixes in COMPRESSED, (*IMAGE_SUFFIXES, ".xml", ".txt", ".json"):
-        name = name.rpartition(".")[0] if name.lower().endswith(suffixes) else name
+        if name.lower().endswith(suffixes):
+            name = name.rpartition(".")[0]
     return name
 
 
@@ -195,7 +196,7 @@ def _rated(path: str, below: str, name: str, split: str, is_binding: bool) -> Ma
         return Match(path, 0, f"although it lies outside the split {split!r}")
     if (difference := _first_difference(name, below)) is None:
         return Match(path, 2)
-    return Match(path, 1, "although its folder differs" * (is_binding and not _is_neutral(difference[0])))
+    return Match(path, 1, ("although its folder differs" if is_binding and not _is_neutral(difference[0]) else ""))
 
 # %% ../../../../nbs/api/detection/formats/01_locating.ipynb #096eb5e1
 class Locator:
@@ -221,8 +222,10 @@ class Locator:
         return self._indexes[root]
 
     def _search(self, root: str, name: str, file: str, split: str, hint: str) -> Match | None:
-        (index, names), is_foreign = self._index(root), bool(re.match(r"/|\w+:|~|\.\.", name))
-        written, is_binding = name if "/" in name else hint + name, "/" in name and not is_foreign
+        index, names = self._index(root)
+        is_foreign = bool(re.match(r"/|\w+:|~|\.\.", name))
+        written = name if "/" in name else hint + name
+        is_binding = "/" in name and not is_foreign
         found = [each for each in index.get(stem_of(name), ()) if not _is_another(written, each[1], names, is_binding)]
         if len(found) > 1:
             fits = [_fit(path, written, file, split) for path, _ in found]
@@ -267,7 +270,8 @@ class ImageSets:
     "The splits of Pascal VOC, which are lists of names in the folder `ImageSets`."
 
     def __init__(self, folders: Folders) -> None:
-        self.folders, self._known = folders, dict[str, dict[str, list[str]]]()
+        self.folders = folders
+        self._known: dict[str, dict[str, list[str]]] = {}
 
     def _read(self, root: str) -> dict[str, list[str]]:
         sets: dict[str, list[str]] = {}
@@ -276,7 +280,8 @@ class ImageSets:
         lists = [path for path in lists if folded(path).split("/")[-2] in ("main", "imagesets")]
         for path in sorted(lists, key=lambda path: stem_of(path) == "trainval"):
             with skipping(path, self.folders.report):
-                split, is_union = split_name(stem_of(path)), stem_of(path) == "trainval"
+                split = split_name(stem_of(path))
+                is_union = stem_of(path) == "trainval"
                 for stem in map(stem_of, filter(None, self.folders.lines(path) if split else ())):
                     if split not in sets.setdefault(stem, []) and not (is_union and "val" in sets[stem]):
                         sets[stem].append(split)

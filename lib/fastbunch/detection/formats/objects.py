@@ -84,7 +84,8 @@ def _objects(row: Row, column: Any, limits: Limits) -> list[Row]:
         cell = {name: _parsed(row[name], limits) for name in roles_of(row, _OBJECT).values()}
     if not isinstance(cell, Mapping):
         return [] if is_blank(cell) else list(cell)
-    lists, roles = {name: values for name, values in cell.items() if _is_list(values)}, roles_of(cell, _OBJECT)
+    lists = {name: values for name, values in cell.items() if _is_list(values)}
+    roles = roles_of(cell, _OBJECT)
     if "bbox" not in roles and any(map(len, lists.values())):
         raise DataError(f"the objects have no `bbox`, only {', '.join(map(str, cell))[:200]}")
     n = len(lists.get(roles.get("bbox"), ()))
@@ -131,12 +132,10 @@ def _label(own: Row, roles: dict[str, Any], names: dict[str, list[str]]) -> Labe
         if not 0 <= name < len(known):
             raise DataError(f"there is no class {name} among the {len(known)} names")
         name = known[name]
-    area, mask = number(cells["area"]) if "area" in cells else None, cells.get("mask")
-    mask = (
-        [list(map(float, each)) if _is_list(each) else each for each in mask]
-        if isinstance(mask, list | np.ndarray)
-        else mask
-    )
+    area = number(cells["area"]) if "area" in cells else None
+    mask = cells.get("mask")
+    if isinstance(mask, list | np.ndarray):
+        mask = [list(map(float, each)) if _is_list(each) else each for each in mask]
     points = [number(value) for value in np.ravel(cells.get("keypoints", ()))] or None
     return Label(class_name(name), four_numbers(cells["bbox"]), flag(cells.get("crowd")), area, mask or None, points)
 
@@ -149,7 +148,8 @@ def _entries(
         with skipping(place := f"{source}#{line}", report):
             roles = roles_of(row, _ROW)
             own = {role: row[name] for role, name in roles.items()}
-            (picture, path), name = picture_or_name(own.get("held")), picture_or_name(own.get("image"))[1]
+            picture, path = picture_or_name(own.get("held"))
+            name = picture_or_name(own.get("image"))[1]
             if picture is None and not (name or path):
                 raise DataError("the row has no image")
             entry = Entry(place, [name or path], size=claimed(own.get("width"), own.get("height")), picture=picture)

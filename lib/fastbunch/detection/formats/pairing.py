@@ -56,7 +56,8 @@ def _mentions(annotations: Store, locator: Locator, source: str, report: Report)
     for row in np.flatnonzero(np.diff(annotations.columns["source_entry"].offsets)).tolist():
         file, split, is_sidecar, is_item = json.loads(annotations.field("source_where", row))
         file = absolute(file) if file.startswith("<") else file  # Data in memory starts from the working directory
-        suffix, otherwise = suffix_of(file) * is_sidecar, annotations.field("split", row)
+        suffix = suffix_of(file) * is_sidecar
+        otherwise = annotations.field("split", row)
         splits = image_sets[file] if suffix == ".xml" else []
         named = split or ("" if is_sidecar else split_of_file(file)) or split_of_folder(os.path.dirname(file), source)
         for count, line in enumerate(annotations.field("source_entry", row).split("\n")):
@@ -125,7 +126,8 @@ def pairs_of(annotations: Store, locator: Locator, report: Report, source: str =
 # %% ../../../../nbs/api/detection/formats/13_pairing.ipynb #f1197f6b
 def note_unmentioned(pairs: Sequence[Pair], folders: Folders, report: Report) -> None:
     "Report the images that lie beside those of `pairs`, and that nothing has been said about."
-    known, reported = {pair.match.path: None for pair in pairs}, {stem_of(entry.source) for entry in report.skipped}
+    known = {pair.match.path: None for pair in pairs}
+    reported = {stem_of(entry.source) for entry in report.skipped}
     for folder in dict.fromkeys(map(os.path.dirname, known)):
         for path in folders.files(folder, IMAGE_SUFFIXES, recurse=False):
             if path not in known and stem_of(path) not in reported:

@@ -240,8 +240,11 @@ def parse(source: Source, report: Report, box_format: BoxFormat | None = None) -
     is_empty = True
     try:
         for (written, is_sidecar, *_), run in groupby(enumerate(entries_in(source, box_format, report)), _kind):
-            split, is_empty, lines = split_name(written) or written.strip().lower(), False, []
-            split = "" if split == "unassigned" else split
+            split = split_name(written) or written.strip().lower()
+            is_empty = False
+            lines = []
+            if split == "unassigned":
+                split = ""
             where = json.dumps([source.name, split, is_sidecar, isinstance(source.data, DetectionItem)])
             blank = {**_BLANK, "source_where": where, "split": split}
             for _, entry in run:

@@ -144,18 +144,21 @@ class _Header(NamedTuple):
 
 
 def _header(source: str, rows: Sequence[Row], report: Report) -> _Header:
-    roles, sample = roles_of(rows[0]), rows[:: 1 + len(rows) // 20]
+    roles = roles_of(rows[0])
+    sample = rows[:: 1 + len(rows) // 20]
     if "image" not in roles or plain(roles["image"]) == "imageid":
         files = [name for name in rows[0] if all(str(row.get(name)).lower().endswith(IMAGE_SUFFIXES) for row in sample)]
-        roles = {**roles_of(name for name in rows[0] if name != files[0]), "image": files[0]} if files else roles
+        if files:
+            roles = {**roles_of(name for name in rows[0] if name != files[0]), "image": files[0]}
     sides = next((sides for sides in _SIDES if set(sides.split()) <= set(roles)), None)
     if "image" not in roles or sides is None:
         needs = "filename, and xmin, ymin, xmax, ymax or x, y, width, height or bbox"
         raise NoBoxes(f"a table of boxes needs the columns {needs}; this has {', '.join(map(str, rows[0]))[:200]}")
     box = [roles[side] for side in sides.split()]
-    for name in rows[0] if "split" not in roles else ():
-        if name not in roles.values() and all(split_name(str(row.get(name))) for row in sample):
-            roles["split"] = name
+    if "split" not in roles:
+        for name in rows[0]:
+            if name not in roles.values() and all(split_name(str(row.get(name))) for row in sample):
+                roles["split"] = name
     roles["label"] = _class_column(source, rows, roles, report)
     return _Header({role: name for role, name in roles.items() if name not in [None, *box]}, box, _SIDES[sides])
 
@@ -204,7 +207,8 @@ def _cell_number(thousands_mark: str | None, cell: object) -> float:
     if thousands_mark is None and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise DataError(f"the comma in {cell!r} may mark thousands or decimals; write it without, or with a point")
     if grouping := re.match(r"-?[1-9]\d{0,2}(\D)\d{3}(?!\d)", cell):
-        cell = cell.replace(grouping[1], "") if grouping[1] == thousands_mark or grouping[1].isspace() else cell
+        if grouping[1] == thousands_mark or grouping[1].isspace():
+            cell = cell.replace(grouping[1], "")
     return number(cell)
 
 
@@ -251,14 +255,17 @@ def parse_table(
     cells = [cell for _, row in rows for side in sides if isinstance(cell := row.get(side), str) and not cell.isdigit()]
     to_number = partial(_cell_number, _thousands_mark(cells))
     entries: dict[object, Entry] = {}
-    drafts, used = [], {*columns.values(), *sides}
+    drafts = []
+    used = {*columns.values(), *sides}
     spare = [{name: cell for name, cell in row.items() if name not in used} for _, row in rows[:1000]]
     kinds = (
         column_kinds(spare) if all(isinstance(cell, str) for _, row in rows[:1000] for cell in row.values()) else None
     )
     for line, row in rows:
-        own, place = {role: row.get(name) for role, name in columns.items()}, f"{source}#{line}"
-        (picture, name), split = picture_or_name(own["image"]), "" if is_blank(own.get("split")) else str(own["split"])
+        own = {role: row.get(name) for role, name in columns.items()}
+        place = f"{source}#{line}"
+        picture, name = picture_or_name(own["image"])
+        split = "" if is_blank(own.get("split")) else str(own["split"])
         if not name and picture is None:
             report.skip(place, "the row names no image")
             continue

@@ -45,7 +45,9 @@ def _with_single_pixels(box: list[float]) -> list[float]:
 
 
 def _label(element: Element) -> Label:
-    name, box, turned = class_name(element.findtext("name")), element.find("bndbox"), element.find("robndbox")
+    name = class_name(element.findtext("name"))
+    box = element.find("bndbox")
+    turned = element.find("robndbox")
     if turned is not None:
         *sides, radians = _numbers(turned, "cx", "cy", "w", "h", "angle")
         return Label(name, centred(*sides), turn=about_centre(centred(*sides), math.degrees(radians)))

@@ -120,7 +120,9 @@ def _write_coco(placed: Sequence[_Placed], folder: Path, about: Mapping[str, Any
         skeleton |= {"flip_idx": about["mirror"]} if about.get("mirror") else {}
     categories = [{"id": number, "name": name, **skeleton} for name, number in ids.items()]
     for split in dict.fromkeys(each.split for each in placed):
-        own, images, rows = [each for each in placed if each.split == split], [], list[dict[str, Any]]()
+        own = [each for each in placed if each.split == split]
+        images = []
+        rows: list[dict[str, Any]] = []
         for (item, _, path), image_id in zip(own, _whole_numbers([each.item.image_id for each in own]), strict=True):
             image = {"id": image_id, "file_name": path.name, "width": item.size[0], "height": item.size[1]}
             images.append(image | {"split": item.split} if split else image)
@@ -138,7 +140,8 @@ def one_polygon(mask: np.ndarray) -> np.ndarray:
     polygon, *rings = ((border[:, 0] + 1) // 2 for border in borders)
     for ring in rings:
         distances, nearest = KDTree(polygon).query(ring)
-        start, at = distances.argmin(), nearest[distances.argmin()]
+        start = distances.argmin()
+        at = nearest[distances.argmin()]
         polygon = np.r_[polygon[: at + 1], ring[start:], ring[: start + 1], polygon[at:]]
     return polygon[(polygon != np.roll(polygon, 1, 0)).any(1)] + [left, top]
 
@@ -147,7 +150,8 @@ _TASKS = {"keypoints": "pose", "rotations": "obb", "masks": "segment", "boxes": 
 
 
 def _polygon(item: DetectionItem, i: int, report: Report) -> np.ndarray:
-    outline, box = item.outlines[i] if item.outlines else None, item.boxes[i : i + 1]
+    outline = item.outlines[i] if item.outlines else None
+    box = item.boxes[i : i + 1]
     if isinstance(outline, list) and len(outline) == 1:
         points = np.reshape(outline[0], (-1, 2)).clip(0, item.size)
     elif (mask := draw_outline(outline, item.size)).any():
@@ -184,7 +188,8 @@ def _write_yolo(placed: Sequence[_Placed], folder: Path, about: Mapping[str, Any
     present = {part for each in placed for part in _parts(each.item)}
     kind = next((part for part in _TASKS if part in present), "boxes")
     _note_lost(placed, {kind}, f"YOLO's lines of {kind}", report)
-    numbers, n_keypoints = {name: i for i, name in enumerate(about["categories"])}, _n_keypoints(placed)
+    numbers = {name: i for i, name in enumerate(about["categories"])}
+    n_keypoints = _n_keypoints(placed)
     for item, split, path in placed:
         lines = []
         for i in np.flatnonzero(~item.crowd).tolist():
@@ -272,7 +277,8 @@ def write_detection(
     others = sorted({name for item in items for name in item.names} - declared.keys())
     first = 1 + max((number for number in declared.values() if isinstance(number, int)), default=0)
     about = {**about, "categories": declared | {name: first + i for i, name in enumerate(others)}}
-    splits, placed = _folder_names(items, format, report := Report()), []
+    splits = _folder_names(items, format, report := Report())
+    placed = []
     with atomic_folder(target) as draft:
         for item, stem in zip(items, _stems(items), strict=True):
             images = draft / "JPEGImages" if format == "voc" else draft / "images" / splits[item.split]

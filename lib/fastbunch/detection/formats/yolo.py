@@ -41,7 +41,8 @@ def _label(line: Sequence[float], dataset: YoloSet) -> Label:
     kind, *values = line
     if kind not in dataset.names and (dataset.names or kind < 0 or kind % 1):
         raise DataError(f"there is no class {kind:g} among the {len(dataset.names)} names")
-    name, (n_points, depth) = dataset.names.get(int(kind), str(int(kind))), dataset.keypoint_shape or (0, 3)
+    name = dataset.names.get(int(kind), str(int(kind)))
+    n_points, depth = dataset.keypoint_shape or (0, 3)
     if len(values) in (4, 5, 4 + n_points * depth):
         rest = values[4:] if len(values) > 5 else []
         points = [_keypoint(*rest[i : i + depth]) for i in range(0, len(rest), depth)]
@@ -49,7 +50,9 @@ def _label(line: Sequence[float], dataset: YoloSet) -> Label:
     elif len(values) >= 6 and len(values) % 2 == 0 and not n_points:
         label = Label(name, bounds(values), mask=[values])
     else:
-        advice = "; they do not fit `kpt_shape`" if n_points else "; keypoints need `kpt_shape`" * (len(values) > 5)
+        advice = "; keypoints need `kpt_shape`" if len(values) > 5 else ""
+        if n_points:
+            advice = "; they do not fit `kpt_shape`"
         raise DataError(f"{len(values)} numbers after the class are neither a box nor a polygon{advice}")
     if max(label.box) > 2:
         raise DataError("the coordinates must be fractions of the image, not pixels")
@@ -68,7 +71,8 @@ def _keypoint_shape(file: str, lines: list[list[float]], report: Report) -> list
     if len({len(line) for line in lines}) != 1:
         return []
     values, shape = np.array(lines)[:, 1:], []
-    n, is_even = values.shape[1] - 4, values.shape[1] % 2 == 0
+    n = values.shape[1] - 4
+    is_even = values.shape[1] % 2 == 0
     points = values.reshape(len(values), -1, 2) if is_even else np.zeros((1, 3, 2))
     is_shape = _is_convex(points).mean() > 0.5
     is_missing = (points[:, 2:] <= 0).all(2)
@@ -119,7 +123,9 @@ def _labelled(dataset: YoloSet, folders: Folders) -> list[tuple[str, str, str]]:
     by_folder: dict[str, list[tuple[str, str]]] = {}
     for path, split in dataset.images:
         by_folder.setdefault(os.path.dirname(path), []).append((path, split))
-    files, report, found = {folder: _label_files(folder, folders) for folder in by_folder}, folders.report, []
+    files = {folder: _label_files(folder, folders) for folder in by_folder}
+    report = folders.report
+    found = []
     used = {
         folder: {split for path, split in images if stem_of(path) in files[folder]}
         for folder, images in by_folder.items()
@@ -143,7 +149,8 @@ def _labelled(dataset: YoloSet, folders: Folders) -> list[tuple[str, str, str]]:
 
 def yolo_stamp(file: str, context: ReadContext) -> str:
     "A text that changes with any file that `parse_yolo` depends on."
-    folders, state = Folders(context, report := Report()), None
+    folders = Folders(context, report := Report())
+    state = None
     with skipping(file, report):  # The parser will report it
         dataset = yolo_set(file, folders)
         state = [vars(dataset), [labels and folders.status(labels) for *_, labels in _labelled(dataset, folders)]]
@@ -152,7 +159,9 @@ def yolo_stamp(file: str, context: ReadContext) -> str:
 # %% ../../../../nbs/api/detection/formats/10_yolo.ipynb #4c17c9e3
 def parse_yolo(file: str, report: Report, context: ReadContext) -> list[Entry]:
     "The images of the data set that a `data.yaml`, a list of classes or a bare folder describes."
-    folders, entries, lines = Folders(context, report), [], []
+    folders = Folders(context, report)
+    entries = []
+    lines = []
     dataset = yolo_set(file, folders)
     for path, split, labels in _labelled(dataset, folders):
         entry = Entry(labels or path, [path], fractions=True, split=split, is_sidecar=True)

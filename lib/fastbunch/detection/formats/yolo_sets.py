@@ -56,7 +56,8 @@ def _root(file: str, given: object, splits: Sequence[str], folders: Folders) -> 
     folder, fence = os.path.dirname(file), _fence(file)
     if not isinstance(given, str) or given in ("", "null", "~"):
         return folder
-    bases, given = [folder] if fence else [os.getcwd(), folder, os.path.abspath("datasets")], os.path.expanduser(given)
+    bases = [folder] if fence else [os.getcwd(), folder, os.path.abspath("datasets")]
+    given = os.path.expanduser(given)
     roots = list(dict.fromkeys(under(base, given) for base in bases))
     roots = [
         root
@@ -86,7 +87,9 @@ def _moved(written: str, bases: Sequence[str], folders: Folders) -> str:
 
 def _listed(file: str, root: str, folders: Folders) -> list[str]:
     "The images of a text file with a path on each line."
-    paths, bases, fence = [], [os.path.dirname(file), root], _fence(file)
+    paths = []
+    bases = [os.path.dirname(file), root]
+    fence = _fence(file)
     for place, line in enumerate(folders.lines(file), 1):
         if line := line.replace("\\", "/"):
             with skipping(f"{file}#{place}", folders.report):
@@ -98,7 +101,8 @@ def _listed(file: str, root: str, folders: Folders) -> list[str]:
 def _split_paths(file: str, root: str, paths: list[str], folders: Folders) -> dict[str, list[str]]:
     "What each of `paths` may stand for, best first."
     found = {written: _as_written(root, written, _fence(file), folders) for written in paths}
-    climbing, inside = [written for written in paths if written.startswith("../")], os.path.join(root, "")
+    climbing = [written for written in paths if written.startswith("../")]
+    inside = os.path.join(root, "")
     first = next((found[written][0] for written in climbing if found[written]), "")
     if first.startswith(inside):
         found |= {written: [path for path in found[written] if path.startswith(inside)] for written in climbing}
@@ -106,7 +110,9 @@ def _split_paths(file: str, root: str, paths: list[str], folders: Folders) -> di
 
 
 def _split_images(file: str, root: str, splits: list[tuple[str, str]], folders: Folders) -> list[tuple[str, str]]:
-    report, images, taken = folders.report, list[tuple[str, str]](), list[str]()
+    report = folders.report
+    images: list[tuple[str, str]] = []
+    taken: list[str] = []
     found = _split_paths(file, root, [written for _, written in splits], folders)
     for key, written in splits:
         with skipping(f"{file}#{key}", report):
@@ -187,5 +193,6 @@ def yolo_set(file: str, folders: Folders) -> YoloSet:
     if has_names and not names:
         folders.report.repair(file, "the file is empty, so the classes go by their numbers")
     folder = os.path.dirname(file) if has_names else file
-    splits, paths = _darknet_splits(folder, folders), folders.files(folders.root_of(folder), IMAGE_SUFFIXES)
+    splits = _darknet_splits(folder, folders)
+    paths = folders.files(folders.root_of(folder), IMAGE_SUFFIXES)
     return YoloSet(names, [(path, splits.get(path, "")) for path in dict.fromkeys([*paths, *splits])])

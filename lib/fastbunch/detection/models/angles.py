@@ -18,7 +18,9 @@ def _elongation(boxes: Tensor, turns: Tensor, size: Size) -> tuple[Tensor, Tenso
 
 def sides_at(boxes: Tensor, turns: Tensor, angles: Tensor, size: Size) -> tuple[Tensor, Tensor]:
     "The cells' `(..., 2)` sides if they lie at `angles`, and how much of their elongation points elsewhere."
-    (x, y), cos, sin = _elongation(boxes, turns, size), (2 * angles).cos(), (2 * angles).sin()
+    x, y = _elongation(boxes, turns, size)
+    cos = (2 * angles).cos()
+    sin = (2 * angles).sin()
     stretch = ((x * cos + y * sin - x) / 2).clamp(-6, 6).exp()
     return torch.stack([boxes[..., 2] * stretch, boxes[..., 3] / stretch], -1), (y * cos - x * sin).abs()
 

@@ -57,7 +57,8 @@ def _stages(network: nn.Module) -> nn.Module:
     ends = [i for i, layer in enumerate(layers) if isinstance(layer, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d)]
     if not ends and type(network) is not nn.Sequential:
         return network
-    layers = layers[: ends[-1]] if ends else layers
+    if ends:
+        layers = layers[: ends[-1]]
     return nn.Sequential(*(part for each in layers for part in (each if type(each) is nn.Sequential else [each])))
 
 
@@ -147,9 +148,10 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for each in self.modules() if self.is_trained else ():
-            if isinstance(each, nn.modules.batchnorm._BatchNorm):
-                each.eval()
+        if self.is_trained:
+            for each in self.modules():
+                if isinstance(each, nn.modules.batchnorm._BatchNorm):
+                    each.eval()
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -29,7 +29,8 @@ from fastbunch.detection.models.metrics import (
 def confusions(images: Sequence[Compared], vocab: Sequence[str], threshold: float, iou: float) -> pd.DataFrame:
     "How many objects of each class, in rows, were detected as each class, in columns."
     names = [*vocab, *unknown_objects(images)]
-    places, counts = {name: i for i, name in enumerate(names)}, np.zeros((len(names) + 1,) * 2, int)
+    places = {name: i for i, name in enumerate(names)}
+    counts = np.zeros((len(names) + 1,) * 2, int)
     for image in images:
         image = image._replace(found=[row for row in image.found if row["score"] >= threshold])
         taken = matches(image, iou)
@@ -48,7 +49,8 @@ def confusions(images: Sequence[Compared], vocab: Sequence[str], threshold: floa
 
 def plot_confusions(table: pd.DataFrame, figsize: tuple[float, float] | None = None) -> None:
     "Draw the counts of `confusions`, shaded by their share of each row."
-    counts, side = table.to_numpy(), 1.5 + 0.35 * len(table)
+    counts = table.to_numpy()
+    side = 1.5 + 0.35 * len(table)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     ax = plt.subplots(figsize=figsize or (side, side), layout="constrained")[1]
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -79,7 +81,8 @@ def curves(images: Sequence[Compared], vocab: Sequence[str], iou: float) -> pd.D
 
 def plot_curves(table: pd.DataFrame, threshold: float, figsize: tuple[float, float] | None = None) -> None:
     "Draw `curves`, each with a dot at `threshold`."
-    ax, lines = plt.subplots(figsize=figsize or (5, 3.2), layout="constrained")[1], {}
+    ax = plt.subplots(figsize=figsize or (5, 3.2), layout="constrained")[1]
+    lines = {}
     for name, own in table.groupby("class"):
         (lines[name],) = ax.plot([0, *own["recall"]], [own["precision"].iloc[0], *own["precision"]])
         chosen = own[own["score"] >= threshold].tail(1)

@@ -38,7 +38,8 @@ def mirrored(found: Tensor, mirror: Sequence[int], n_keypoints: int) -> Tensor:
 
 def merge_looks(first: Tensor, second: Tensor, size: Size | None = None, multi_label: bool = False) -> Tensor:
     "Two sets of detections of the same images as one. `size` is given for rotated ones."
-    both, n = torch.cat([first, second], 1), first.shape[1]
+    both = torch.cat([first, second], 1)
+    n = first.shape[1]
     support = (overlaps(both, size) > 0.55) * are_alike(both) * both[:, None, :, 4]
     scores = (
         both[..., 4] + torch.cat([support[:, :n, n:].amax(2), support[:, n:, :n].amax(2)], 1).minimum(both[..., 4])

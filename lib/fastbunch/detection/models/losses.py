@@ -63,7 +63,8 @@ class DetectionLoss(nn.Module):
 
     def decodes(self, out: Tensor) -> Tensor:
         "`(batch, max_detections, 6)`, best first: centre x, centre y, width, height, score and label."
-        boxes, scores = out[..., :4], self._reportable(out[..., 4:])
+        boxes = out[..., :4]
+        scores = self._reportable(out[..., 4:])
         if out.ndim == 4:
             boxes, heat = boxes.permute(0, 3, 1, 2), out[..., 4:].permute(0, 3, 1, 2)
             votes = heat.amax(1, keepdim=True) ** 3 + 1e-12
@@ -174,14 +175,16 @@ class ContrastLoss(CenterLoss):
         "As `DetectionLoss.decodes`, followed by any angle and the columns of `Parts.decode`."
         if out.ndim != 4:
             return super().decodes(out)
-        (boxes, scores, parts), n = self._split(out), self.max_detections
+        boxes, scores, parts = self._split(out)
+        n = self.max_detections
         size = (out.shape[2], out.shape[1]) if self.parts.rotated else None
         can_merge = size is None or not torch.compiler.is_exporting()
         nearby = max_pool2d(scores.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)
         candidates = (self._reportable(scores) * (scores >= (0.6 if can_merge else 1) * nearby)).flatten(1)
         best, places = candidates.topk(min(4 * n, candidates.shape[1]))
         cells, labels = places // scores.shape[-1], places % scores.shape[-1]
-        boxes, angles = at_cells(boxes, cells), at_cells(parts[..., : 3 * self.parts.rotated], cells)
+        boxes = at_cells(boxes, cells)
+        angles = at_cells(parts[..., : 3 * self.parts.rotated], cells)
         if size:
             boxes, angles = find_rectangles(boxes, angles, size)
         found = torch.cat([boxes, torch.stack([best, labels.float()], -1), angles, cells[..., None].float()], -1)
@@ -210,17 +213,21 @@ class ContrastLoss(CenterLoss):
         return 2 * scoring.sum((1, 2)) + (shares * (8 * placing + naming)).sum(1)
 
     def forward(self, out: Tensor, boxes: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
-        boxes, (guesses, logits, parts) = boxes.float(), self._split(plain(out))
-        extras, size = named((None, boxes, labels, *others)), (out.shape[2], out.shape[1])
+        boxes = boxes.float()
+        guesses, logits, parts = self._split(plain(out))
+        extras = named((None, boxes, labels, *others))
+        size = (out.shape[2], out.shape[1])
         _check_angles(extras, self.parts.rotated)
         angles = extras["angles"].float() if self.parts.rotated else boxes[..., :0]
         heat, owners = self._nearest(torch.cat([boxes, angles], -1), labels, *out.shape[1:3])  # Both (batch, cells)
         if self.parts.rotated:
-            wanted, turns = (at_cells(boxes, owners), at_cells(angles, owners)[..., 0]), parts.flatten(1, 2)
+            wanted = (at_cells(boxes, owners), at_cells(angles, owners)[..., 0])
+            turns = parts.flatten(1, 2)
             guesses, stray, error = in_frame_of(*wanted, guesses.flatten(1, 2), turns, size)
         guesses, logits = (each.flatten(1, -2).transpose(1, 2).contiguous() for each in (guesses, logits))
         ious = _ious_with_owners(guesses, boxes, owners)
-        ious = ious - 0.5 * stray if self.parts.rotated else ious
+        if self.parts.rotated:
+            ious = ious - 0.5 * stray
         placing = 1 - ious + 0.1 * error if self.parts.rotated else 1 - ious
 
         is_class = labels.gather(1, owners)[:, None] == torch.arange(logits.shape[1], device=out.device)[:, None]

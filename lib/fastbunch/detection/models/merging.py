@@ -28,7 +28,8 @@ def overlaps(found: Tensor, size: Size | None = None) -> Tensor:
         low, high = (found[..., axis] + sign * found[..., axis + 2] / 2 for sign in (-1, 1))
         inner = torch.minimum(high[:, :, None], high[:, None]) - torch.maximum(low[:, :, None], low[:, None])
         extents.append(inner.clamp(min=0))
-    shared, areas = extents[0] * extents[1], found[..., 2] * found[..., 3]
+    shared = extents[0] * extents[1]
+    areas = found[..., 2] * found[..., 3]
     return shared / (areas[:, :, None] + areas[:, None] - shared + 1e-12)
 
 
@@ -46,7 +47,8 @@ def best_of(found: Tensor, scores: Tensor, n: int) -> Tensor:
 # %% ../../../../nbs/api/detection/models/04_merging.ipynb #fb9c8d55
 def merge_boxes(found: Tensor, n: int, size: Size | None = None) -> Tensor:
     "The best `n` of `found`, without duplicates. Further columns go with their rows."
-    shared, scores = overlaps(found, size) * are_alike(found), found[..., 4]
+    shared = overlaps(found, size) * are_alike(found)
+    scores = found[..., 4]
     votes = (shared > 0.6) * scores[:, None].square()
     if size is not None:  # A box at nearly a quarter turn from another has its sides the other way round
         votes = votes * ((found[:, :, None, 6] - found[:, None, :, 6]).abs() < 0.4)
@@ -67,7 +69,8 @@ def has_doubles(items: DetectionItemList) -> bool:
     "Whether over a fiftieth of some class's objects share their box with another class, in a sample of `items`."
     names, are_doubles = [], []
     for item in items[:: 1 + len(items) // 200]:
-        corners, own = box_corners(item.boxes) if item.corners is None else item.corners, np.array(item.names)
+        corners = box_corners(item.boxes) if item.corners is None else item.corners
+        own = np.array(item.names)
         is_same = (ious(corners, corners, least=SAME_OBJECT) > SAME_OBJECT) & (own[:, None] != own) & ~item.crowd
         names += own[~item.crowd].tolist()
         are_doubles += is_same.any(1)[~item.crowd].tolist()

@@ -43,7 +43,8 @@ class Compared(NamedTuple):
 
 
 def _truth_rows(truth: Truth, vocab: Sequence[str]) -> Annotations:
-    places, boxes = {name: i for i, name in enumerate(vocab)}, np.array(truth.boxes, float).reshape(-1, 4)
+    places = {name: i for i, name in enumerate(vocab)}
+    boxes = np.array(truth.boxes, float).reshape(-1, 4)
     boxes[:, 2:] -= boxes[:, :2]
     return [
         {"bbox": box, "area": box[2] * box[3], "iscrowd": int(crowd), "name": name, "category_id": places.get(name, -1)}
@@ -58,9 +59,11 @@ def _with_corners(rows: Annotations, corners: np.ndarray) -> Annotations:
 
 def compare(item: DetectionItem, result: DetectionItem, vocab: Sequence[str]) -> dict[str, Compared]:
     "For each of `KINDS` that `result` has, what it is scored by."
-    places, truth = {name: i for i, name in enumerate(vocab)}, item.truth
+    places = {name: i for i, name in enumerate(vocab)}
+    truth = item.truth
     found = [row | {"category_id": places[name]} for row, name in zip(coco_rows(result), result.names, strict=True)]
-    own, written = _truth_rows(Truth(item.boxes, item.names, item.crowd), vocab), _truth_rows(truth, vocab)
+    own = _truth_rows(Truth(item.boxes, item.names, item.crowd), vocab)
+    written = _truth_rows(truth, vocab)
     kept = np.flatnonzero(clip_boxes(truth.boxes, item.size)[1]) if truth is item.written else np.arange(len(own))
     for row, place, area in zip(own, kept, item.areas.tolist(), strict=True):
         row["area"] = written[place]["area"] = area  # COCO's sizes go by a file's own areas
@@ -77,7 +80,8 @@ def compare(item: DetectionItem, result: DetectionItem, vocab: Sequence[str]) ->
             item.size, [row | {"segmentation": each} for (row, _), each in zip(masks, runs, strict=True)], found
         )
     if result.keypoints is not None:
-        points, k = np.zeros((len(own), *result.keypoints.shape[1:])), result.keypoints.shape[1]
+        points = np.zeros((len(own), *result.keypoints.shape[1:]))
+        k = result.keypoints.shape[1]
         if item.keypoints is not None:
             points[:, : item.keypoints.shape[1]] = item.keypoints[:, :k]
         wanted = [
@@ -94,7 +98,8 @@ _PERSON = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87
 
 def as_sigmas(sigmas: Sigmas, n_keypoints: int) -> np.ndarray:
     "One sigma for each keypoint."
-    values = np.array((_PERSON if n_keypoints == 17 else 0.05) if sigmas is None else sigmas, float)
+    usual = _PERSON if n_keypoints == 17 else 0.05
+    values = np.array(usual if sigmas is None else sigmas, float)
     if values.shape not in ((), (n_keypoints,)) or not (values > 0).all():
         raise ValueError(
             f"sigmas must be one number above 0, or one for each of {n_keypoints} keypoints, not {sigmas!r}"
@@ -144,12 +149,15 @@ def class_precisions(
 ) -> np.ndarray:
     "`(n_classes, 2)`: AP and AP50, or NaN for a class that has nothing to find."
     if kind == "keypoint_" and max_detections == N_DETECTIONS:
-        max_detections = 20 if all(len(each.wanted) <= 20 for each in images) else max_detections
+        if all(len(each.wanted) <= 20 for each in images):
+            max_detections = 20
     options = {"kpt_oks_sigmas": sigmas.tolist()} if kind == "keypoint_" and sigmas is not None else {}
     is_rotated = not kind and any("corners" in row for each in images for row in each.found[:1])
     datasets = (_dataset(images, side, n_classes) for side in ("wanted", "found"))
     scorer = (_RotatedScorer if is_rotated else COCOeval_faster)(*datasets, KINDS[kind], **options)
-    scorer.params.maxDets, scorer.params.areaRng, scorer.params.areaRngLbl = [max_detections], [list(areas)], ["all"]
+    scorer.params.maxDets = [max_detections]
+    scorer.params.areaRng = [list(areas)]
+    scorer.params.areaRngLbl = ["all"]
     scorer.evaluate()
     scorer.accumulate()
     precision = scorer.eval["precision"][..., 0, -1]  # Thresholds, recalls and classes; -1 for a class without boxes
@@ -240,8 +248,10 @@ class CocoAP(Metric):
         found = detections_of(learn.pred, learn.loss_func, at_least).detach()
         self.loader, self.max_detections = learn.dl, found.shape[1]
         self.sizes = len(learn.dl.vocab), learn.dl.encoder.n_keypoints
-        targets, is_fast = learn.dl.named((None, *learn.yb)), learn.dl.is_fast
-        self.vocab, self.multi_label = learn.dl.vocab, getattr(learn.loss_func, "multi_label", False)
+        targets = learn.dl.named((None, *learn.yb))
+        is_fast = learn.dl.is_fast
+        self.vocab = learn.dl.vocab
+        self.multi_label = getattr(learn.loss_func, "multi_label", False)
         places = {name: targets[name] for name in ("index", "window") if name in targets}
         self.batches.append((places if is_fast else targets, found))
         if not is_fast or len(self.batches) * found.numel() > 1 << 24:
@@ -252,7 +262,8 @@ class CocoAP(Metric):
             if self.loader.tiling:
                 self.looks = [*self.looks, *looks_of(self.loader, targets, found.cpu().numpy())]
                 continue
-            indices, items = targets["index"].tolist(), scored_items(self.loader, targets)
+            indices = targets["index"].tolist()
+            items = scored_items(self.loader, targets)
             for index, item, rows in zip(indices, items, found.cpu().numpy(), strict=True):
                 result = result_of(item, rows, self.loader.encoder, 0)
                 self.images.append((index, compare(item, result, self.loader.vocab)))
@@ -275,7 +286,8 @@ class CocoAP(Metric):
         self.looks = [look for each in shares for look in each.get("looks", ())]
 
     def _stitch(self) -> None:
-        looks, most = sorted(self.looks, key=lambda look: look.number), self.max_detections if self.is_capped else None
+        looks = sorted(self.looks, key=lambda look: look.number)
+        most = self.max_detections if self.is_capped else None
         for index, item, result in whole_photos(looks, most, self.multi_label):
             self.images.append((index, compare(item, result, self.vocab)))
             self.max_detections = max(self.max_detections, len(result.names))
@@ -333,5 +345,6 @@ def coco_metrics(
     sigmas: Sigmas = None,  # For OKS: one, or one for each keypoint; COCO's for 17 keypoints, and else 0.05
 ) -> list[Metric]:
     "AP and AP50, for any `Learner` on a `DetectionBlock`."
-    full, kinds = CocoAP(sigmas), ["mask_"] * masks + ["keypoint_"] * keypoints
+    full = CocoAP(sigmas)
+    kinds = ["mask_"] * masks + ["keypoint_"] * keypoints
     return [full, CocoAP50(full), *(CocoAP50(full, kind, place) for kind in kinds for place in (0, 1))]

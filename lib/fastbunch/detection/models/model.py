@@ -37,7 +37,9 @@ class GridNet(nn.Module):
     def _add_heads(self, width: int, n_classes: int, parts: Parts) -> None:
         check_count("n_classes", n_classes)
         check_count("n_keypoints", parts.n_keypoints, 0)
-        self.n_classes, self.parts, last = n_classes, parts, nn.Conv2d(width, 4 + n_classes, 1)
+        self.n_classes = n_classes
+        self.parts = parts
+        last = nn.Conv2d(width, 4 + n_classes, 1)
         self.head = nn.Sequential(conv_block(width, width), last)
         with torch.no_grad():
             last.weight *= 0.1
@@ -73,8 +75,10 @@ class GridNet(nn.Module):
         features = self._features(images)
         out = self.head(features).permute(0, 2, 3, 1).float()
         ys, xs = (torch.arange(n, device=out.device) + 0.5 for n in out.shape[1:3])
-        (offsets, sides), (rows, columns) = self._boxes(out), out.shape[1:3]
-        x, y = (xs + offsets[..., 0]) / columns, (ys[:, None] + offsets[..., 1]) / rows
+        offsets, sides = self._boxes(out)
+        rows, columns = out.shape[1:3]
+        x = (xs + offsets[..., 0]) / columns
+        y = (ys[:, None] + offsets[..., 1]) / rows
         boxes = torch.stack([x, y, sides[..., 0] / columns, sides[..., 1] / rows], -1)
         parts = [self.parts_head(features, images).permute(0, 2, 3, 1).float()] if self.parts.width else []
         return torch.cat([boxes, out[..., 4:], *parts], -1)

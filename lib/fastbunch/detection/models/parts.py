@@ -55,7 +55,8 @@ def mask_logits(grid: Tensor, cells: Tensor, boxes: Tensor) -> Tensor:
 
 def mask_losses(grid: Tensor, cells: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
     "`(batch, n)`: the cross-entropy against `(batch, n, height, width)` masks; 0 for an object without one."
-    (height, width), points = masks.shape[2:], lattice(boxes)
+    height, width = masks.shape[2:]
+    points = lattice(boxes)
     xs, ys = ((points[..., axis] * n).long().clamp(0, n - 1) for axis, n in enumerate((width, height)))
     wanted = (masks.flatten(2).gather(2, (ys * width + xs).flatten(2)) > 0).float()
     logits = mask_logits(grid, cells, boxes).flatten(2)
@@ -64,7 +65,8 @@ def mask_losses(grid: Tensor, cells: Tensor, boxes: Tensor, masks: Tensor) -> Te
 # %% ../../../../nbs/api/detection/models/02_parts.ipynb #2cb1efae
 def _located(grid: Tensor, cells: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     "Guesses and final places, `(batch, n, k, 2)` in box sides from the centre, and the lattice's log-weights."
-    k, steps = grid.shape[-1] // 3, _REACH * _steps(boxes)
+    k = grid.shape[-1] // 3
+    steps = _REACH * _steps(boxes)
     guesses = at_cells(grid[..., : 2 * k], cells).unflatten(2, (k, 2)) / 4
     bells = -((steps - guesses.detach()[..., None]) / 0.2).square() / 2
     heat = 4 * _sample(grid[..., 2 * k :].permute(0, 3, 1, 2), lattice(boxes, _REACH))
@@ -107,7 +109,9 @@ class Parts:
 
     def losses(self, grid: Tensor, cells: Tensor, boxes: Tensor, targets: dict[str, Tensor]) -> Tensor:
         "`(batch, n)`: the loss of each object's keypoints and mask, from whichever `targets` the batch has."
-        total, k, grid = torch.zeros_like(boxes[..., 0]), 3 * self.n_keypoints, grid[..., 3 * self.rotated :]
+        total = torch.zeros_like(boxes[..., 0])
+        k = 3 * self.n_keypoints
+        grid = grid[..., 3 * self.rotated :]
         if k and "keypoints" in targets:
             total = total + keypoint_losses(grid[..., :k], cells, boxes, targets["keypoints"].float()) / 2
         if self.masks and "masks" in targets:
@@ -116,7 +120,8 @@ class Parts:
 
     def decode(self, grid: Tensor, cells: Tensor, boxes: Tensor) -> list[Tensor]:
         "The further columns of detections: x, y and sureness of each keypoint, then the lattice's probabilities."
-        k, grid = 3 * self.n_keypoints, grid[..., 3 * self.rotated :]
+        k = 3 * self.n_keypoints
+        grid = grid[..., 3 * self.rotated :]
         columns = [find_keypoints(grid[..., :k], cells, boxes).flatten(2)] if k else []
         return columns + [mask_logits(grid[..., k:], cells, boxes).sigmoid().flatten(2)] if self.masks else columns
 
@@ -132,7 +137,8 @@ class PartsHead(nn.Module):
 
     def __init__(self, width: int, parts: Parts) -> None:
         super().__init__()
-        self.parts, self.shared = parts, conv_block(width, 2 * width if width < 64 else width)
+        self.parts = parts
+        self.shared = conv_block(width, 2 * width if width < 64 else width)
         self.last = nn.Conv2d(self.shared[0].out_channels, parts.width + parts.masks * 48, 1)  # type: ignore[arg-type]
         with torch.no_grad():
             self.last.weight *= 0.1

@@ -40,7 +40,8 @@ def small_config(family: str) -> Any:
             return AutoConfig.for_model(family, backbone_config=backbone, **decoder)
         backbone = AutoConfig.for_model("lw_detr_vit", **vit, num_windows=4, window_block_indices=[0])
         return AutoConfig.for_model(family, backbone_config=backbone, projector_scale_factors=[1.0], **decoder)
-    widths, stages = [16, 32, 64, 128], ["stage2", "stage3", "stage4"]
+    widths = [16, 32, 64, 128]
+    stages = ["stage2", "stage3", "stage4"]
     resnet = {"embedding_size": 16, "hidden_sizes": widths, "depths": [1] * 4, "layer_type": "basic"}
     shared = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
     shared |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "num_queries": 60}
@@ -124,7 +125,8 @@ class TransformersDetector(nn.Module):
 
     def check_size(self, height: int, width: int, training: bool = True) -> None:
         "Refuse images that the network cannot take."
-        config, size = self.network.config, f"size=({height}, {width})"
+        config = self.network.config
+        size = f"size=({height}, {width})"
         if config.model_type == "detr":
             return
         if config.model_type in _WINDOWED:
@@ -177,7 +179,8 @@ class TransformersLoss(DetectionLoss):
 
     def __init__(self, model: TransformersDetector, *, multi_label: bool = False) -> None:
         super().__init__(multi_label=multi_label)
-        self.criterion, self.config = model.network.loss_function, copy.deepcopy(model.network.config)
+        self.criterion = model.network.loss_function
+        self.config = copy.deepcopy(model.network.config)
         self.config.auxiliary_loss = False
         if self.config.model_type in _WINDOWED:
             self.config.group_detr = 1  # The further groups of queries exist only in training

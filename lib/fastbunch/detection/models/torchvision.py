@@ -25,9 +25,11 @@ def is_torchvision_detector(model: object) -> bool:
 
 
 def _targets(batch: tuple[Tensor, ...], first_label: int) -> list[dict[str, Tensor]]:
-    tensors, (height, width) = named([plain(part) for part in batch]), batch[0].shape[2:]
+    tensors = named([plain(part) for part in batch])
+    height, width = batch[0].shape[2:]
     size = tensors["boxes"].new_tensor([width, height])
-    centres, halves = tensors["boxes"][..., :2] * size, (tensors["boxes"][..., 2:] * size / 2).clamp(min=0.01)
+    centres = tensors["boxes"][..., :2] * size
+    halves = (tensors["boxes"][..., 2:] * size / 2).clamp(min=0.01)
     parts = {"boxes": torch.cat([centres - halves, centres + halves], -1), "labels": tensors["labels"] + first_label}
     if "masks" in tensors:
         parts["masks"] = tensors["masks"].byte()
@@ -41,7 +43,8 @@ def _rows(found: dict[str, Tensor], first_label: int, n_classes: int, height: in
     "One image's detections, in the columns of the default model's."
     from torchvision.ops import box_convert, roi_align
 
-    boxes, labels = found["boxes"].float(), found["labels"][:, None] - first_label
+    boxes = found["boxes"].float()
+    labels = found["labels"][:, None] - first_label
     size = boxes.new_tensor([width, height])
     columns = [box_convert(boxes, "xyxy", "cxcywh") / size.repeat(2), found["scores"][:, None], labels]
     if "keypoints" in found:
@@ -74,7 +77,8 @@ class TorchvisionDetector(nn.Module):
             self.parts, scorer = Parts(), self.network.head.classification_head
             n_outputs = getattr(scorer, "num_classes", None) or scorer.num_columns
         needs_background = is_rcnn or hasattr(scorer, "num_columns")  # The others have a sigmoid for each class
-        self.n_classes, self.first_label = n_classes, int(needs_background or n_outputs > n_classes)
+        self.n_classes = n_classes
+        self.first_label = int(needs_background or n_outputs > n_classes)
         if n_outputs < self.first_label + n_classes:
             advice = f"build it, or replace its head, with num_classes={n_classes + 1}, which counts the background"
             raise ValueError(f"The model has {n_outputs} classes, and the data has {n_classes}; {advice}")
@@ -94,7 +98,8 @@ class TorchvisionDetector(nn.Module):
         images, (height, width) = plain(images), images.shape[2:]
         images = (images if images.is_floating_point() else images / 255).contiguous()
         if hasattr(resizer := self.network.transform, "takes_any_size"):
-            resizer.min_size, resizer.max_size = (min(height, width),), max(height, width)
+            resizer.min_size = (min(height, width),)
+            resizer.max_size = max(height, width)
         if self.training:
             losses = self.network(list(images), _targets((images, *targets), self.first_label))
             return images.new_zeros(len(images), 0, 6), sum(losses.values())
@@ -117,7 +122,9 @@ class TorchvisionLoss(DetectionLoss):
     def forward(self, out: Any, boxes: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
         if isinstance(out, tuple):
             return out[1].float()
-        n, scores, is_real = boxes.shape[1], out[..., 4], labels >= 0
+        n = boxes.shape[1]
+        scores = out[..., 4]
+        is_real = labels >= 0
         shared = overlaps(torch.cat([boxes, out[..., :4]], 1))[:, :n, n:]  # (batch, objects, detections)
         merits, taken = (shared * scores[:, None] * (labels[..., None] == out[:, None, :, 5])).max(2)
         is_taken = torch.zeros_like(scores).scatter_add(1, taken, merits) > 0

@@ -23,8 +23,11 @@ _KICK, _SNARE, _HI_HAT = 36, 38, 42
 def band_piece(seed: int, n_bars: int = 8) -> ScoreItem:
     "A synthetic piece for four players, which `seed` decides."
     rng = np.random.default_rng(seed)
-    key, beats, bpm = int(rng.integers(55, 65)), int(rng.choice([3, 4, 4])), int(rng.choice([80, 100, 120, 140]))
-    progression, eighths = _PROGRESSIONS[rng.integers(len(_PROGRESSIONS))], 2 * beats
+    key = int(rng.integers(55, 65))
+    beats = int(rng.choice([3, 4, 4]))
+    bpm = int(rng.choice([80, 100, 120, 140]))
+    progression = _PROGRESSIONS[rng.integers(len(_PROGRESSIONS))]
+    eighths = 2 * beats
     rhythms = [[0, *np.sort(rng.choice(np.arange(1, eighths), beats - 1, replace=False)), eighths] for _ in range(2)]
 
     def pitch(degree: int) -> int:
@@ -32,7 +35,9 @@ def band_piece(seed: int, n_bars: int = 8) -> ScoreItem:
 
     notes = []  # In eighths
     for bar in range(n_bars):
-        now, root, rhythm = bar * eighths, progression[bar % 4], rhythms[bar % 2]
+        now = bar * eighths
+        root = progression[bar % 4]
+        rhythm = rhythms[bar % 2]
         for start, end in zip(rhythm, rhythm[1:], strict=False):
             notes.append([now + start, end - start, pitch(root + int(rng.choice([0, 2, 4]))) + 12, 103, 0])
         notes += [[now, eighths, pitch(root + third) - 12 * (root > 2), 63, 1] for third in (0, 2, 4)]
@@ -42,8 +47,10 @@ def band_piece(seed: int, n_bars: int = 8) -> ScoreItem:
             notes.append([now + 2 * beat + 1, 1, _HI_HAT, 55, 3])
     rows = np.array(sorted(notes, key=lambda note: note[4]), np.int32) * np.array([48, 48, 1, 1, 1], np.int32)
     tracks = np.array([*([program, 0] for program in _BANDS[rng.integers(len(_BANDS))]), [0, 1]], np.int32)
-    tempos, metres = np.array([[0, round(60e6 / bpm)]], np.int32), np.array([[0, beats, 4]], np.int32)
-    names, meta = ("lead", "chords", "bass", "drums"), {"style": "waltz" if beats == 3 else "march"}
+    tempos = np.array([[0, round(60e6 / bpm)]], np.int32)
+    metres = np.array([[0, beats, 4]], np.int32)
+    names = ("lead", "chords", "bass", "drums")
+    meta = {"style": "waltz" if beats == 3 else "march"}
     return ScoreItem(rows, tracks, 96, tempos, metres, names=names, source=f"band{seed:03}", meta=meta)
 
 
@@ -56,7 +63,8 @@ def demo_scores(
 # %% ../../../../nbs/api/music/composing/08_band.ipynb #4e1a55b9
 def _performed(seed: int) -> ScoreItem:
     rng, piece = np.random.default_rng(seed), band_piece(seed)
-    notes, bar = piece.notes[~piece.is_drum], 96 * int(piece.metres[0, 1])
+    notes = piece.notes[~piece.is_drum]
+    bar = 96 * int(piece.metres[0, 1])
     beats = np.arange(0, notes[:, :2].sum(1).max() + 97, 96)
     lengths = piece.tempos[0, 1] / 1000 * (1 + 0.15 * np.sin(beats / 250 + seed))
     starts, ends = np.interp(notes[:, :2].cumsum(1).T, beats, lengths.cumsum())

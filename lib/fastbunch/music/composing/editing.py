@@ -35,9 +35,11 @@ def _end_of(score: Score) -> float:
 
 def _lines_of(score: Score, bars: Sequence[int]) -> np.ndarray:
     "When each of `bars` starts, and when the last ends, in quarter notes."
-    metres, end = score.metres / [score.ticks_per_quarter, 1, 1], _end_of(score)
+    metres = score.metres / [score.ticks_per_quarter, 1, 1]
+    end = _end_of(score)
     lines = bar_lines(metres, end + 4 * metres[:, 1].max(initial=1))
-    n_bars, given = np.count_nonzero(lines < end), np.array(bars)
+    n_bars = np.count_nonzero(lines < end)
+    given = np.array(bars)
     if given.shape != (2,) or given.dtype.kind != "i" or not 0 <= given[0] < given[1] <= n_bars:
         raise ValueError(f"bars is a first bar and the one after the last, from 0 to {n_bars}, not {bars!r}")
     return lines[given[0] : given[1] + 1]
@@ -78,8 +80,10 @@ def infill(
     n_following: int,  # How many tokens after the hole the model sees
 ) -> ScoreItem:
     "`score` with new notes in `bars`."
-    time_map, quarters = writer.time_map(score), _lines_of(score, bars)
-    lines, (ids, positions) = time_map.to_clock(quarters), writer.stream(score)
+    time_map = writer.time_map(score)
+    quarters = _lines_of(score, bars)
+    lines = time_map.to_clock(quarters)
+    ids, positions = writer.stream(score)
     after = writer.first_at(ids.tolist(), positions.tolist(), lines[-1])
     head = [*zip(ids[after:].tolist(), positions[after:].tolist(), strict=True)][:n_following]
 

@@ -79,7 +79,8 @@ def _seen_followers(tokenizer: ScoreTokenizer) -> dict[str, set[str]]:
 def _followers(tokenizer: ScoreTokenizer) -> dict[str, np.ndarray]:
     'For each type, and for "" at the start, a mask of the tokens that may follow. No special token is among them.'
     table = _PERFORMANCE_FOLLOWERS if isinstance(tokenizer, PerformanceTokenizer) else _FOLLOWERS
-    lexicon, graph = tokenizer.lexicon, {name: set(after.split()) for name, after in table.items()}
+    lexicon = tokenizer.lexicon
+    graph = {name: set(after.split()) for name, after in table.items()}
     is_free = np.ones(len(lexicon.tokens), bool)
     if isinstance(tokenizer, MidiTokTokenizer):
         graph = tokenizer.tokenizer.tokens_types_graph
@@ -103,7 +104,8 @@ class Place:
     "What the tokens so far have said."
 
     def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon, self.clock = lexicon, new_clock()
+        self.lexicon = lexicon
+        self.clock = new_clock()
         self.last, self.program, self.metre = "", 0, -1  # The latest type, program, and id of a metre
         self.is_placed = False  # Whether this bar has had a position
         self.marks: frozenset[str] = frozenset()  # The types that have come at this time
@@ -117,15 +119,20 @@ class Place:
     def copy(self) -> Self:
         "Another that can go its own way."
         other = copy(self)
-        other.clock, other.onsets, other.ends = self.clock.copy(), dict(self.onsets), dict(self.ends)
+        other.clock = self.clock.copy()
+        other.onsets = dict(self.onsets)
+        other.ends = dict(self.ends)
         return other
 
     def read(self, token: int) -> None:
         "Move past `token`."
         lexicon, before = self.lexicon, self.clock[NOW]
-        kind, value, name = lexicon.kinds[token], lexicon.values[token], str(lexicon.types[token])
+        kind = lexicon.kinds[token]
+        value = lexicon.values[token]
+        name = str(lexicon.types[token])
         tick(self.clock, kind, value, lexicon.beats[token])
-        now, key = self.clock[NOW], (self.program, int(value))
+        now = self.clock[NOW]
+        key = (self.program, int(value))
         # PerTok's MicroTiming stands both before and after a pitch, so it is known by what it follows
         self.last = {"Track": lexicon.tokens[token], "MicroTiming": f"{self.last} {name}"}.get(name, name)
         self.marks = frozenset() if now != before or kind in (BAR, TRACK) else self.marks | {name}
@@ -139,7 +146,9 @@ class Place:
         elif kind == HOLD:
             self.held += value
         elif kind == DURATION and self.struck:
-            self.ends[self.struck], self.struck, self.held = now + self.held + value * self.clock[BEAT], None, 0.0
+            self.ends[self.struck] = now + self.held + value * self.clock[BEAT]
+            self.struck = None
+            self.held = 0.0
         elif kind in (RELEASE, DRUM_RELEASE):
             self.ends[key] = now
         elif kind == TRACK:
@@ -169,7 +178,9 @@ class Grammar:
         instruments: Sequence[int | str] | int | str | None = None,  # The only programs that may play
         is_steady: bool = False,  # Keep the tempo and the metre
     ) -> None:
-        self.lexicon, self.followers, self.is_steady = tokenizer.lexicon, _followers(tokenizer), is_steady
+        self.lexicon = tokenizer.lexicon
+        self.followers = _followers(tokenizer)
+        self.is_steady = is_steady
         kinds, values = self.lexicon.kinds, self.lexicon.values
         self.programs = values[kinds == PROGRAM] if instruments is None else programs_named(instruments, self.lexicon)
         barred = [
@@ -180,15 +191,18 @@ class Grammar:
         self.is_free = (kinds != TEMPO) | (not is_steady)
         self.is_free[barred] = False
         self.is_strike, self.is_release = np.isin(kinds, (PITCH, DRUM)), np.isin(kinds, (RELEASE, DRUM_RELEASE))
-        self.is_note, is_drum = self.is_strike | (kinds == INTERVAL), np.isin(kinds, (DRUM, DRUM_RELEASE))
+        self.is_note = self.is_strike | (kinds == INTERVAL)
+        is_drum = np.isin(kinds, (DRUM, DRUM_RELEASE))
         self.is_for_drums = (~(self.is_note | self.is_release) | is_drum | (DRUM not in kinds)) & (kinds != INTERVAL)
         self.is_for_others = ~is_drum
 
     def _timely(self, place: Place) -> np.ndarray:
         "Time goes forward and stays within the bar, a metre starts at a bar line, and a mark comes once."
         lexicon, clock = self.lexicon, place.clock
-        kinds, into_bar = lexicon.kinds, clock[NOW] - clock[BAR_START]
-        offsets, least = lexicon.values * clock[BEAT], into_bar + (SLACK if place.is_placed else -SLACK)
+        kinds = lexicon.kinds
+        into_bar = clock[NOW] - clock[BAR_START]
+        offsets = lexicon.values * clock[BEAT]
+        least = into_bar + (SLACK if place.is_placed else -SLACK)
         least = max(least, place.closed_until + SLACK - clock[BAR_START])
         mask = (kinds != POSITION) | ((offsets > least) & (offsets < clock[BAR_LENGTH] - SLACK))
         for name in place.marks & {"TimeSig", "Tempo", "KeySig"}:

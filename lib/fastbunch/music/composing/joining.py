@@ -34,7 +34,8 @@ def _finer(score: ScoreItem, factor: int) -> ScoreItem:
 
 def _in_ticks(new: Score, name: str, time_map: TimeMap, ticks_per_quarter: int) -> np.ndarray:
     "One table of `new`, whose times are those of a tokenizer's clock."
-    rows, n_columns = getattr(new, name).copy(), _timed_columns(name)
+    rows = getattr(new, name).copy()
+    n_columns = _timed_columns(name)
     quarters = time_map.to_quarters(rows[:, :n_columns].cumsum(1) / new.ticks_per_quarter)
     rows[:, :n_columns] = np.diff(np.minimum(np.rint(quarters * ticks_per_quarter), LAST_TICK), prepend=0)
     return rows
@@ -61,7 +62,8 @@ def _without_nested(new: np.ndarray, old: np.ndarray) -> np.ndarray:
 def _as_controls(pedals: np.ndarray, controls: np.ndarray) -> np.ndarray:
     "A file gets the pedal of a track from its controls, if it has any for that. So new presses must be there too."
     pedals = pedals[np.isin(pedals[:, 2], controls[controls[:, 1] == 64, 3])]
-    times, tracks = pedals[:, :2].cumsum(1).ravel(), pedals[:, 2].repeat(2)
+    times = pedals[:, :2].cumsum(1).ravel()
+    tracks = pedals[:, 2].repeat(2)
     return np.column_stack([times, np.full_like(times, 64), np.tile([127, 0], len(pedals)), tracks])
 
 
@@ -74,8 +76,10 @@ def joined(
     "`score`, with the notes, pedals, bends and controls of `new` added."
     if _needs_finer(score, new, time_map):
         score = _finer(score, _FINE_TICKS)
-    players, sounding = players_of(score), set(score.track.tolist())
-    targets, first = np.zeros(len(new.tracks), np.int32), len(players) if own_tracks else 0
+    players = players_of(score)
+    sounding = set(score.track.tolist())
+    targets = np.zeros(len(new.tracks), np.int32)
+    first = len(players) if own_tracks else 0
     playing = np.unique(new.track)
     for track, player in zip(playing, np.array(players_of(new))[playing].tolist(), strict=True):
         if player not in players[first:]:

@@ -45,7 +45,8 @@ class ModelPredictor:
 
     def __init__(self, model: nn.Module, loader: PlannedDL, head: Sequence[Token] = ()) -> None:
         self.model, self.loader, self.device = model, loader, next(model.parameters()).device
-        self.head, self.room = list(head), loader.context - len(head)
+        self.head = list(head)
+        self.room = loader.context - len(head)
         self.state: Any = None
         # Later releases of transformers have renamed this argument.
         self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -53,19 +54,23 @@ class ModelPredictor:
 
     def __call__(self, ids: list[int], positions: list[int]) -> np.ndarray:
         model, loader = self.model, self.loader
-        is_own, is_theirs = isinstance(model, MusicTransformer), is_from_transformers(model)
+        is_own = isinstance(model, MusicTransformer)
+        is_theirs = is_from_transformers(model)
         if (is_theirs or (is_own and self.head)) and len(ids) - self.first > self.room:
             self.first = self.n_read = len(ids) - (self.room if self.state is None else -(-self.room // 2))
             self.state = None
-        start, self.n_read = self.n_read if is_own or is_theirs else -self.room, len(ids)
+        start = self.n_read if is_own or is_theirs else -self.room
+        self.n_read = len(ids)
         tokens = [*(self.head if self.state is None else ()), *zip(ids[start:], positions[start:], strict=True)]
         inputs = torch.tensor(tokens).T[:, None].contiguous().to(self.device)
         if isinstance(model, MusicTransformer):
             logits, self.state = model.advance(inputs[0], inputs[1] if loader.encode_position else None, self.state)
         elif is_theirs:
             output = model(inputs[0], use_cache=True, **{self.keyword: self.state})
-            logits, self.state = output.logits, output.get("cache", output.get("past_key_values"))
-            self.n_read = self.first if self.state is None else self.n_read
+            logits = output.logits
+            self.state = output.get("cache", output.get("past_key_values"))
+            if self.state is None:
+                self.n_read = self.first
         else:
             logits = logits_of(model, loader, *inputs)
         return logits[0, -1].float().cpu().numpy()

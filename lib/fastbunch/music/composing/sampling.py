@@ -73,7 +73,8 @@ class Rut:
         "Time passes."
         if self.sounding:
             self.harmonies.append(frozenset(self.sounding))
-            self.widening, self.sounding = min(self.harmonies.count(self.harmonies[-1]), MOST_WIDENED), set()
+            self.widening = min(self.harmonies.count(self.harmonies[-1]), MOST_WIDENED)
+            self.sounding = set()
 
     def heated(self, temperature: float) -> float:
         "`temperature`, raised by the run of narrow draws."

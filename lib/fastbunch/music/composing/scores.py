@@ -51,7 +51,8 @@ class _Composer:
                 return None
             place.read(token)
             mask = self.grammar.allowed(place)
-        mask = self.grammar.allowed(place) if mask is None else mask
+        if mask is None:
+            mask = self.grammar.allowed(place)
         return (place, mask) if mask.any() else None
 
     def draw(
@@ -59,7 +60,8 @@ class _Composer:
     ) -> tuple[int, Place, np.ndarray] | None:
         "An id whose tokens `mask` lets begin, and what `_after` gives for it. None ends the piece."
         tokenizer, sampler, lexicon = self.tokenizer, self.sampler, self.tokenizer.lexicon
-        allowed, kinds = np.r_[mask, not self.was_empty][self.firsts], set(lexicon.kinds[mask].tolist())
+        allowed = np.r_[mask, not self.was_empty][self.firsts]
+        kinds = set(lexicon.kinds[mask].tolist())
         if tokenizer.eos_idx is not None and place.last in _LAST_TYPES:
             allowed[tokenizer.eos_idx] = may_end
             if not may_end:
@@ -77,7 +79,8 @@ class _Composer:
         return None
 
     def _listen(self, number: int, before: Place, after: Place) -> None:
-        lexicon, self.was_empty = self.tokenizer.lexicon, self.firsts[number] < 0
+        lexicon = self.tokenizer.lexicon
+        self.was_empty = self.firsts[number] < 0
         if after.clock[NOW] != before.clock[NOW]:
             self.rut.wait()
         for token in self.tokenizer.pieces[number]:
@@ -105,8 +108,10 @@ def extend(
     for token in tokenizer.expand(head)[0].tolist():
         place.read(token)
     place.close(span[0] if span else 0)
-    ids, composer = [tokenizer.bos_idx, *head.tolist()], _Composer(tokenizer, grammar, sampler, rng)
-    positions, mask = timed(np.array(ids), tokenizer)["positions"].tolist(), grammar.allowed(place)
+    ids = [tokenizer.bos_idx, *head.tolist()]
+    composer = _Composer(tokenizer, grammar, sampler, rng)
+    positions = timed(np.array(ids), tokenizer)["positions"].tolist()
+    mask = grammar.allowed(place)
     start = 0 if place.last == "Track_End" else place.clock[NOW]
     for _ in range(n_tokens):
         now, bar = place.clock[NOW], place.clock[BAR_LENGTH]
@@ -124,7 +129,8 @@ def extend(
 def _beyond(whole: ScoreItem, head: ScoreItem) -> ScoreItem:
     tables: dict[str, Any] = {}
     for name in TRACK_TABLES:
-        rows, known = getattr(whole, name), getattr(head, name)[:, -1]
+        rows = getattr(whole, name)
+        known = getattr(head, name)[:, -1]
         parts = [rows[rows[:, -1] == track][np.count_nonzero(known == track) :] for track in range(len(whole.tracks))]
         tables[name] = np.concatenate([rows[:0], *parts])
     return replace(whole, **tables)

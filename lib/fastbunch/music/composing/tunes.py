@@ -23,7 +23,8 @@ def allowed_next(ids: list[int], vocab: MusicVocab, may_end: bool) -> np.ndarray
         return vocab.duration_ids[1 : MAX_NOTE_LENGTH + 1]
     if ids[-1] == vocab.sep_idx:
         return vocab.duration_ids[1:]
-    notes, steps = vocab.note_ids[LOWEST_PITCH : HIGHEST_PITCH + 1], vocab.steps_of[ids[-1]]
+    notes = vocab.note_ids[LOWEST_PITCH : HIGHEST_PITCH + 1]
+    steps = vocab.steps_of[ids[-1]]
     if steps < 0:
         return np.r_[notes, vocab.sep_idx]
     if ids[-2] == vocab.sep_idx:
@@ -53,9 +54,12 @@ def compose(
     span: tuple[int, int] | None = None,  # New notes start from the first position on, and the second ends the piece
 ) -> MusicItem:
     "`prompt`, followed by up to `n_tokens` new tokens, at its tempo and in its metre."
-    vocab, ids, rut = prompt.vocab, prompt.ids.tolist(), Rut()
+    vocab = prompt.vocab
+    ids = prompt.ids.tolist()
+    rut = Rut()
     *positions, now = positions_of(np.r_[prompt.ids, vocab.pad_idx], vocab).tolist()
-    start, bar = now, max(STEPS_PER_BAR * prompt.metre[0] // prompt.metre[1], 1)
+    start = now
+    bar = max(STEPS_PER_BAR * prompt.metre[0] // prompt.metre[1], 1)
     onsets = [position for token, position in zip(ids, positions, strict=True) if vocab.pitch_of[token] >= 0]
     first, last = span or (onsets[-1] + 1 if onsets else 0, np.inf)
     for drawn in range(n_tokens):
@@ -81,7 +85,8 @@ def compose(
             rut.strike(vocab.pitch_of[token])
         if ids[-2] == vocab.sep_idx:
             rut.wait()
-            before, now = now // bar, now + int(vocab.steps_of[token])
+            before = now // bar
+            now = now + int(vocab.steps_of[token])
             starts_phrase = before != now // bar and now // bar % 4 == 0
             if now >= last or (not span and starts_phrase and drawn > 0.8 * n_tokens):
                 break

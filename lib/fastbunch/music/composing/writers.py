@@ -86,7 +86,8 @@ class ScoreWriter:
     def _head(self, score: ScoreItem, start: float) -> np.ndarray:
         ids = self.tokenizer.encode(score)[0]
         tokens, bounds = self.tokenizer.expand(ids)
-        kinds, times = self.tokenizer.lexicon.kinds[tokens], timing(tokens, self.tokenizer.lexicon)[0]
+        kinds = self.tokenizer.lexicon.kinds[tokens]
+        times = timing(tokens, self.tokenizer.lexicon)[0]
         is_mark = np.isin(kinds, (BAR, METRE, TEMPO)) | ((kinds == POSITION) & (np.roll(kinds, -1) == TEMPO))
         is_later = np.r_[times > np.where(is_mark, start + SLACK, start - SLACK), True]
         return ids[: bounds.searchsorted(is_later.argmax(), "right") - 1]

@@ -194,7 +194,8 @@ class _MusicReader:
 
     def read(self, line: str) -> None:
         tune = self.tune
-        line = expand_macros(line, tune.macros, self.limits) if tune.macros else line
+        if tune.macros:
+            line = expand_macros(line, tune.macros, self.limits)
         for found in _SYMBOL.finditer(line.replace("!", " ") if tune.breaks_at_bang else line):
             kind = found.lastgroup
             if kind == "silent" or kind == "break":

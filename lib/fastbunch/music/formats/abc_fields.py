@@ -78,7 +78,9 @@ class Key(NamedTuple):
 
 def parse_key(text: str) -> Key | None:
     "The key in `K:`, or None if it names none. Raises `DataError` if it names one that does not exist."
-    sharps, mode, words = 0, "", text.split() or ["none"]
+    sharps = 0
+    mode = ""
+    words = text.split() or ["none"]
     if words[0] in ("HP", "Hp"):
         sharps = 2
     elif found := _KEY.match(text):

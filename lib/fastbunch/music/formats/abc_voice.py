@@ -107,9 +107,10 @@ class Voice:
         self.last = (bar, members, length)
 
     def tie(self) -> None:
-        for natural, note in self.last[1] if self.last else ():
-            note.leads_on = True
-            self.spelling.tied[natural] = note.pitch
+        if self.last:
+            for natural, note in self.last[1]:
+                note.leads_on = True
+                self.spelling.tied[natural] = note.pitch
 
     def tuplet(self, p: int, q: int, r: int) -> None:
         "0 stands for a number that is left out."

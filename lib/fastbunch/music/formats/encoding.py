@@ -152,7 +152,8 @@ class Encoder:
             limits.check(PIECE_STEPS, int(np.asarray(piece.positions).max(initial=0)), "lasts {} sixteenths")
             if self.part == "merged" and not self.clean:
                 return {"merged": piece}
-            timing, piece = piece.timing, from_npenc(ids_to_npenc(piece.ids, self.vocab))
+            timing = piece.timing
+            piece = from_npenc(ids_to_npenc(piece.ids, self.vocab))
         notes = tidy(_merge(piece) if isinstance(piece, dict) else piece)
         limits.check(PIECE_STEPS, int(notes.onset[-1]) if len(notes) else 0, "lasts {} sixteenths")
         parts = {"merged": notes}

@@ -34,7 +34,8 @@ def _number(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     "The number of variable length at `at`, or 0 if it has over 28 bits, and the place after it."
     value = 0
     while at < end:
-        value, at = min(value << 7 | data[at] & 0x7F, 1 << 28), at + 1
+        value = min(value << 7 | data[at] & 0x7F, 1 << 28)
+        at = at + 1
         if data[at - 1] < 0x80:
             return value & (1 << 28) - 1, at
     return 0, end + 1
@@ -50,7 +51,10 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
     a: Any
     b: Any
     for chunk in range(len(bounds)):
-        at, end, time, running = bounds[chunk, 0], bounds[chunk, 1], 0, 0
+        at = bounds[chunk, 0]
+        end = bounds[chunk, 1]
+        time = 0
+        running = 0
         while at < end:
             delay, after = np.int64(data[at]), at + 1
             if delay >= 0x80:
@@ -59,7 +63,8 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
                 break
             facts[LONG_DELAYS] += after - at > 4
             time += delay
-            status, at = np.int64(data[after]), after + 1
+            status = np.int64(data[after])
+            at = after + 1
             a = b = 0
             if status < 0x80:
                 status, at = running, after
@@ -74,13 +79,17 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
                 b, a = _number(data, at, end)
                 at = a + b
             elif status > 0xF0:  # These belong on a cable and not in a file
-                at += 2 if status == 0xF2 else 1 if status == 0xF1 or status == 0xF3 else 0
+                if status == 0xF2:
+                    at += 2
+                elif status == 0xF1 or status == 0xF3:
+                    at += 1
                 continue
             else:
                 running = status
                 size = 1 if 0xC0 <= status < 0xE0 else 2  # Programs and channel pressure have one byte
                 if at + size <= end:
-                    a, b = np.int64(data[at]), np.int64(data[at + size - 1])
+                    a = np.int64(data[at])
+                    b = np.int64(data[at + size - 1])
                     facts[HIGH_BYTES] += (a | b) > 127
                     a, b = min(a, 127), min(b, 127)
                 at += size
@@ -90,7 +99,8 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
                 facts[CUT_EVENTS] += status != 0xFF
                 break
             events[n, TIME], events[n, STATUS], events[n, A], events[n, B] = time, status, a, b
-            events[n, CHUNK], events[n, IS_DRUM] = chunk, status < SYSEX and status & 15 == 9
+            events[n, CHUNK] = chunk
+            events[n, IS_DRUM] = status < SYSEX and status & 15 == 9
             events[n, DURATION], events[n, TRACK] = -1, -1
             facts[DRUM_SWITCHES] += status == SYSEX or (status >> 4 == CONTROL and a == 0 and b >= 120)
             facts[NOTE_ENDERS] += status >> 4 == CONTROL and (a == ALL_SOUND_OFF or a >= ALL_NOTES_OFF)
@@ -102,7 +112,9 @@ def decode_events(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.
 @kernel(boundscheck=True)
 def pair_presses(events: np.ndarray) -> int:
     "Fill in the `DURATION` of each press in `events` `(n, 8)`. Returns how many have no release; they keep -1."
-    link, first, last = np.empty(len(events), np.int32), np.empty(2048, np.int32), np.empty(2048, np.int32)
+    link = np.empty(len(events), np.int32)
+    first = np.empty(2048, np.int32)
+    last = np.empty(2048, np.int32)
     n_lost, overlaps = 0, False
     for is_queue in range(2):
         if is_queue and not overlaps:  # Then the stack has paired them as the queue would
@@ -112,7 +124,8 @@ def pair_presses(events: np.ndarray) -> int:
             if events[i, CHUNK] != chunk:
                 chunk = events[i, CHUNK]
                 first.fill(-1)
-            kind, key = events[i, STATUS] >> 4, (events[i, STATUS] & 15) << 7 | events[i, A] & 127
+            kind = events[i, STATUS] >> 4
+            key = (events[i, STATUS] & 15) << 7 | events[i, A] & 127
             if kind == RELEASE and first[key] >= 0:
                 press = first[key]
                 events[press, DURATION] = events[i, TIME] - events[press, TIME]
@@ -141,7 +154,9 @@ def _channel_time(port: Any, channel: Any, time: Any) -> Any:
 @kernel(boundscheck=True)
 def _program_changes(events: np.ndarray, ports: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The rising `_channel_time` of each program change, and its row of `events`."
-    keys, rows, n = np.empty(len(events), np.int64), np.empty(len(events), np.int64), 0
+    keys = np.empty(len(events), np.int64)
+    rows = np.empty(len(events), np.int64)
+    n = 0
     for i in range(len(events)):
         if events[i, STATUS] >> 4 == PROGRAM:
             keys[n] = _channel_time(ports[events[i, CHUNK]], events[i, STATUS] & 15, events[i, TIME])
@@ -154,7 +169,9 @@ def _program_changes(events: np.ndarray, ports: np.ndarray) -> tuple[np.ndarray,
 @kernel(boundscheck=True)
 def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
     "Fill in the `TRACK` of `events` `(n, 8)`. Returns the program, drum flag, chunk and channel of each track."
-    tracks, n_tracks, start = np.empty((len(events), 4), np.int32), 0, 0
+    tracks = np.empty((len(events), 4), np.int32)
+    n_tracks = 0
+    start = 0
     opened, numbers = np.empty(4096, np.int32), np.empty(4096, np.int32)  # By channel, program and drum flag
     programs, waiting, due = np.empty(16, np.int64), np.empty(16, np.int64), np.empty(16, np.int64)  # By channel
     change_keys, change_rows = _program_changes(events, ports)
@@ -166,7 +183,8 @@ def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
         waiting.fill(-1)
         due.fill(0)
         while stop < len(events) and events[stop, CHUNK] == chunk:
-            status, is_lyric = events[stop, STATUS], events[stop, STATUS] == LYRIC
+            status = events[stop, STATUS]
+            is_lyric = events[stop, STATUS] == LYRIC
             channel = 15 if is_lyric else status & 15
             now = _channel_time(ports[chunk], channel, events[stop, TIME])
             if status < SYSEX and now >= due[channel]:  # Another chunk may have changed the program
@@ -190,8 +208,10 @@ def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
         for key in range(low, high + 1):
             if opened[key] < stop:
                 played |= 1 << (key >> 8)
-                tracks[n_tracks, 0], tracks[n_tracks, 1] = key >> 1 & 127, key & 1
-                tracks[n_tracks, 2], tracks[n_tracks, 3] = chunk, key >> 8
+                tracks[n_tracks, 0] = key >> 1 & 127
+                tracks[n_tracks, 1] = key & 1
+                tracks[n_tracks, 2] = chunk
+                tracks[n_tracks, 3] = key >> 8
                 numbers[key] = n_tracks
                 n_tracks += 1
         for i in range(stop - 1, start - 1, -1):
@@ -209,7 +229,9 @@ def deal_tracks(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
 @kernel(boundscheck=True)
 def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
     "The time, duration, `A`, `B` and track of the events of one `kind`, as int32 `(rows, 5)` grouped by track."
-    places, found, n = np.zeros(n_tracks + 1, np.int64), np.empty(len(events), np.int32), 0
+    places = np.zeros(n_tracks + 1, np.int64)
+    found = np.empty(len(events), np.int32)
+    n = 0
     for i in range(len(events)):
         if events[i, STATUS] >> 4 == kind and events[i, TRACK] >= 0 and (kind != PRESS or events[i, DURATION] >= 0):
             places[events[i, TRACK] + 1] += 1
@@ -221,7 +243,8 @@ def by_track(events: np.ndarray, kind: int, n_tracks: int) -> np.ndarray:
         track = events[i, TRACK]
         at = places[track]
         rows[at, 0], rows[at, 1], rows[at, 2] = events[i, TIME], events[i, DURATION], events[i, A]
-        rows[at, 3], rows[at, 4] = events[i, B], track
+        rows[at, 3] = events[i, B]
+        rows[at, 4] = track
         places[track] += 1
     return rows
 
@@ -232,14 +255,18 @@ SUSTAIN = 64
 @kernel(boundscheck=True)
 def pedal_presses(controls: np.ndarray, order: np.ndarray, channels: np.ndarray) -> np.ndarray:
     "The time, duration and channel of each press. `order` sorts `controls` `(n, 4)` by time; `channels` is by track."
-    presses, n = np.empty((len(controls) // 2, 3), np.int32), 0
+    presses = np.empty((len(controls) // 2, 3), np.int32)
+    n = 0
     down_since = np.full(channels.max() + 1, -1)
     for i in order:
-        time, channel = controls[i, 0], channels[controls[i, 3]]
+        time = controls[i, 0]
+        channel = channels[controls[i, 3]]
         if controls[i, 1] != SUSTAIN or (controls[i, 2] >= 64) == (down_since[channel] >= 0):
             continue
         if controls[i, 2] < 64:
-            presses[n, 0], presses[n, 1], presses[n, 2] = down_since[channel], time - down_since[channel], channel
+            presses[n, 0] = down_since[channel]
+            presses[n, 1] = time - down_since[channel]
+            presses[n, 2] = channel
             n += 1
         down_since[channel] = time if controls[i, 2] >= 64 else -1
     return presses[:n]

@@ -253,7 +253,8 @@ class _Reader:
                 spine.staves += other.staves if other.kind == "**kern" else []
 
     def _mark(self, staff: _Staff, token: str) -> None:
-        number, offset = len(self.bars) - 1, self.now - self.bar_start
+        number = len(self.bars) - 1
+        offset = self.now - self.bar_start
         marks = staff.bar(number).marks
         if found := re.match(r"\*MM(\d{1,9}(\.\d+)?)", token):
             marks += tempo_mark(offset, float(found[1]))

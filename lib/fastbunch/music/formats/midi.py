@@ -102,7 +102,8 @@ def _outline(data: bytes) -> tuple[int, list[tuple[int, int]], tuple[str, ...]]:
     bounds: list[tuple[int, int]] = []
     at, n_wrong = 14, 0
     while at < len(data):
-        name, end = data[at : at + 4], at + 8 + int.from_bytes(data[at + 4 : at + 8])
+        name = data[at : at + 4]
+        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
         if name == b"MTrk":
             if at + 8 > len(data) or (real := _track_end(data, at + 8, end)) is None:
                 raise DataError(f"the file is cut off in track {len(bounds) + 1}")
@@ -128,7 +129,8 @@ def _channels(events: np.ndarray, ports: np.ndarray) -> np.ndarray:
 
 def _end_notes(events: np.ndarray, ports: np.ndarray) -> int:
     "Cut each note at the next *all notes off* of its channel. Returns how many notes still have no end."
-    kinds, keys = events[:, STATUS] >> 4, _channels(events, ports) << 32 | events[:, TIME]
+    kinds = events[:, STATUS] >> 4
+    keys = _channels(events, ports) << 32 | events[:, TIME]
     is_ender = (kinds == CONTROL) & ((events[:, A] == ALL_SOUND_OFF) | (events[:, A] >= ALL_NOTES_OFF))
     enders = np.r_[np.sort(keys[is_ender]), 2**62]
     presses = np.flatnonzero(kinds == PRESS)
@@ -176,7 +178,8 @@ def _mark_drums(data: bytes, events: np.ndarray, ports: np.ndarray) -> None:
     switched += 16 * ports[chunks]
     channels = _channels(events, ports)
     for channel in np.unique(switched):
-        rows, own = np.flatnonzero(channels == channel), switched == channel
+        rows = np.flatnonzero(channels == channel)
+        own = switched == channel
         latest = times[own].searchsorted(events[rows, TIME], side="right")
         events[rows, IS_DRUM] = np.r_[channel % 16 == 9, states[own]][latest]
 
@@ -186,7 +189,8 @@ _FINE_TICKS = 960
 
 def _smpte_to_beats(ticks: np.ndarray, division: int, marks: list[tuple[int, ...]]) -> np.ndarray:
     "`ticks` of a clock as `_FINE_TICKS` per beat."
-    frames, ticks_per_frame = 256 - (division >> 8), division & 0xFF
+    frames = 256 - (division >> 8)
+    ticks_per_frame = division & 0xFF
     if frames not in (24, 25, 29, 30) or not ticks_per_frame:
         raise DataError(f"the header gives SMPTE time of {frames} frames a second and {ticks_per_frame} ticks a frame")
     ticks_per_second = (30_000 / 1001 if frames == 29 else frames) * ticks_per_frame
@@ -207,7 +211,8 @@ class _Meta(NamedTuple):
 
 def _read_meta(data: bytes, events: np.ndarray, n_chunks: int) -> _Meta:
     marks: dict[int, list[tuple[int, ...]]] = {TEMPO: [], METRE: [], KEY: []}
-    names, ports = [b""] * n_chunks, np.zeros(n_chunks, np.int64)
+    names = [b""] * n_chunks
+    ports = np.zeros(n_chunks, np.int64)
     devices: dict[bytes, int] = {}
     for time, kind, at, size, chunk in events.compress(events[:, STATUS] >= NAME, axis=0)[:, : CHUNK + 1].tolist():
         if kind == NAME:
@@ -264,7 +269,8 @@ def _pedals(score: Score, channels: np.ndarray) -> np.ndarray:
 # %% ../../../../nbs/api/music/formats/02_midi.ipynb #991f4ec4
 def parse_midi(data: bytes, *, details: bool = True, source: Source | None = None) -> Score:
     "The score in `data`, which came from `source`. Without `details` it has no names, keys, pedals, bends or controls."
-    data = _unwrap(data) if data[:4] == b"RIFF" else data
+    if data[:4] == b"RIFF":
+        data = _unwrap(data)
     division, bounds, changes = _outline(data)
     events, counts = decode_events(np.frombuffer(data, np.uint8), np.array(bounds, np.int64).reshape(-1, 2))
     facts = counts.tolist()

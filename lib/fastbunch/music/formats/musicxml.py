@@ -162,7 +162,9 @@ class _PartReader:
         self.to_play: list[tuple[int, int, Element, Note | None]] = []  # Directions and notes, with bar and offset
         self.bar = Bar()
         self.now = self.chord_start = 0
-        self.division, self.full_bar, self.n_staves = float(QUARTER), 4 * QUARTER, 1
+        self.division = float(QUARTER)
+        self.full_bar = 4 * QUARTER
+        self.n_staves = 1
         self.key: tuple[int, bool] | None = None  # As it is written
         self.shifts: dict[str, list[int]] = {"": [0]}  # For each staff or for all, the semitones to each sounding note
         self.on_drums: dict[str, bool] = {}
@@ -223,7 +225,9 @@ class _PartReader:
             self.resting.add(len(self.bars))
         if "cue" in children or "rest" in children:
             return
-        staff, start, grace = _staff(element), self.chord_start, 0
+        staff = _staff(element)
+        start = self.chord_start
+        grace = 0
         if "grace" in children:
             before = self.bar.graces_at(start)
             grace = before if before and "chord" in children else before + 1
@@ -311,7 +315,8 @@ def _align(readers: list[_PartReader]) -> tuple[str, ...]:
             if not any(bar.notes for bar in bars) and length in (0, 4 * QUARTER):  # A whole rest fills any bar
                 length = full_bar
             # A unit that does not fit a tuplet leaves a measure a little too long or too short.
-            length = full_bar if abs(length - full_bar) < QUARTER // 32 else length
+            if abs(length - full_bar) < QUARTER // 32:
+                length = full_bar
             for reader, bar in zip(group, bars, strict=True):
                 if length + QUARTER // 32 < bar.length <= full_bar and index not in reader.resting:
                     overlong.append(index + 1)

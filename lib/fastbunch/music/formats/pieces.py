@@ -125,8 +125,11 @@ _SIGNS = {
 
 def _cell_file(cell: Any) -> tuple[bytes, str]:
     "The file in a cell and its suffix, which is empty if it is not music."
-    cell = cell.get("bytes") if isinstance(cell, Mapping) else cell
-    data = cell.encode(errors="replace") if isinstance(cell, str) else cell if isinstance(cell, bytes) else b""
+    if isinstance(cell, Mapping):
+        cell = cell.get("bytes")
+    if isinstance(cell, str):
+        cell = cell.encode(errors="replace")
+    data = cell if isinstance(cell, bytes) else b""
     return data, next((suffix for suffix, sign in _SIGNS.items() if sign.match(data)), "")
 
 

@@ -139,7 +139,8 @@ def as_choices(tracks: Tracks | None, option: str = "tracks") -> tuple[str, ...]
 
 
 def _matches(score: Score, choice: str) -> np.ndarray:
-    program, is_drum = score.tracks[:, 0], score.tracks[:, 1] > 0
+    program = score.tracks[:, 0]
+    is_drum = score.tracks[:, 1] > 0
     if choice.removeprefix("-").isdecimal():
         index = int(choice)
         return np.arange(len(program)) == (index if index >= 0 else len(program) + index)
@@ -227,7 +228,9 @@ def _upbeat(score: Score) -> int:
 
 def timing_of(score: Score) -> Timing:
     "The tempo and the metre with which `score` starts."
-    all_tempos, all_metres, start = score.tempos.tolist(), score.metres.tolist(), 0
+    all_tempos = score.tempos.tolist()
+    all_metres = score.metres.tolist()
+    start = 0
     if len(score.notes) and any(mark[0] for mark in all_tempos + all_metres):  # Most tunes have no later mark
         start = int(score.time.min())
     downbeat = max(start, _upbeat(score)) if all_metres and all_metres[-1][0] else start

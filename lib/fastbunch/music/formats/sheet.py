@@ -155,7 +155,8 @@ def _share_signs(parts: Sequence[Part]) -> None:
         alike.setdefault(tuple(_ticks(bar.length) for bar in part.bars), []).append(part.bars)
     for group in alike.values():
         for bars in zip(*group, strict=True):
-            signs, times = set().union(*(bar.signs for bar in bars)), max(bar.times for bar in bars)
+            signs = set().union(*(bar.signs for bar in bars))
+            times = max(bar.times for bar in bars)
             endings = max((bar.endings for bar in bars), key=len)
             for bar in bars:
                 bar.signs, bar.times, bar.endings = signs, times, endings
@@ -200,8 +201,9 @@ def _spread_graces(rows: list[Row], runs: dict[tuple[int, int], list[tuple[int, 
         first = max(time - count * step, 0)
         for place, row in run:
             row[:2] = first + (place - 1) * step, step
-        for row in starting[track][0] if time == 0 else ():
-            row[:2] = count * step, row[1] - count * step
+        if time == 0:
+            for row in starting[track][0]:
+                row[:2] = count * step, row[1] - count * step
 
 # %% ../../../../nbs/api/music/formats/04_sheet.ipynb #0ffb9675
 def _play_notes(bars: Sequence[Bar], starts: Sequence[int], numbers: dict[Any, int]) -> list[Row]:
@@ -211,7 +213,8 @@ def _play_notes(bars: Sequence[Bar], starts: Sequence[int], numbers: dict[Any, i
     runs: dict[tuple[int, int], list[tuple[int, Row]]] = {}
     for bar, now in zip(bars, starts, strict=False):
         for note in bar.notes:
-            start, end = _ticks(now + note.offset), _ticks(now + note.offset + note.length)
+            start = _ticks(now + note.offset)
+            end = _ticks(now + note.offset + note.length)
             if note.follows and (waiting := tied.get((note.pitch, start))):
                 row = waiting.pop(0)
                 row[1] = end - row[0]

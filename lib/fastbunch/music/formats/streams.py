@@ -55,7 +55,8 @@ def _notes(element: Any, offset: int, velocity: int, all_drums: bool, grace: int
 
 
 def _part(part: stream.Stream, start: float) -> Part:
-    flat, velocity = part.flatten(), UNMARKED_VELOCITY
+    flat = part.flatten()
+    velocity = UNMARKED_VELOCITY
     lines = {round((start + measure.offset) * QUARTER) for measure in part.getElementsByClass(stream.Measure)}
     lines |= {0, round((start + part.highestTime) * QUARTER)}
     bars = [Bar(end - begin) for begin, end in pairwise(sorted(lines))] or [Bar()]
@@ -99,7 +100,8 @@ def stream_score(score: stream.Stream, *, repeats: bool = False, limits: Limits 
 # %% ../../../../nbs/api/music/formats/10_streams.ipynb #3602f8c2
 def to_stream(notes: Notes, timing: Timing) -> stream.Score:
     "`notes` as a piano score. Overlapping notes of one pitch go to further parts."
-    score, metre = stream.Score(), f"{timing.numerator}/{timing.denominator}"
+    score = stream.Score()
+    metre = f"{timing.numerator}/{timing.denominator}"
     for voice in separate_voices(notes) or [notes]:
         part = stream.Part()
         for mark in (instrument.Piano(), meter.TimeSignature(metre), tempo.MetronomeMark(number=timing.bpm)):

@@ -153,7 +153,8 @@ def write_midi(score: Score) -> bytes:
         marks.append((time, _meta(METRE, bytes([beats, max(beat.bit_length() - 1, 0), 24, 8]))))
     for time, sharps, is_minor in score.key_signatures.tolist():
         marks.append((time, _meta(KEY, bytes([sharps % 256, is_minor]))))
-    chunks, places = [_chunk(marks)], _places(score.tracks)
+    chunks = [_chunk(marks)]
+    places = _places(score.tracks)
     has_ports = any(port for port, _ in places)
     for track, (port, channel) in enumerate(places):
         events = [(0, _meta(NAME, score.names[track].encode(errors="replace")))] if score.names[track] else []
@@ -188,6 +189,8 @@ def piano_score(voices: list[Notes], timing: Timing) -> Score:
     for number, voice in enumerate(voices):
         velocity_and_track = np.tile([DEFAULT_VELOCITY, number], (len(voice), 1))
         parts.append(np.c_[voice.onset * scale, voice.length * scale, voice.pitch, velocity_and_track])
-    notes, tracks = as_table(np.concatenate(parts), 5), np.zeros((len(voices), 2), np.int32)
-    tempos, metres = as_table([0, timing[0]], 2), as_table([0, *timing[1:]], 3)
+    notes = as_table(np.concatenate(parts), 5)
+    tracks = np.zeros((len(voices), 2), np.int32)
+    tempos = as_table([0, timing[0]], 2)
+    metres = as_table([0, *timing[1:]], 3)
     return Score(notes, tracks, _TICKS_PER_BEAT, tempos, metres, names=("Piano",) * len(voices))

@@ -53,7 +53,8 @@ class AccompanimentCallback(Callback):
     def before_batch(self) -> None:
         if not self.yb:
             raise ValueError("A model of accompaniment needs the targets so far; call `generate` for a new melody")
-        (heard, heard_at), (targets, targets_at) = self.xb, self.yb
+        heard, heard_at = self.xb
+        targets, targets_at = self.yb
         ids, positions, self.places = interleave(heard, heard_at, targets, targets_at, self.dls.train.token_vocab)
         self.inputs, self.learn.yb = self.xb, self.yb[:1]
         self.learn.xb = (ids,) if is_from_transformers(self.model) else (ids, positions)

@@ -117,13 +117,17 @@ def _insert(
         slot, offset, at = slots[row], offsets[row], 0
         while at < width:
             for part in range(3 if at else 0):
-                later, earlier = out[part, row, at + n_places :], out[part, row, at:]
+                later = out[part, row, at + n_places :]
+                earlier = out[part, row, at:]
                 for i in range(len(later) - 1, -1, -1):
                     later[np.uint64(i)] = earlier[np.uint64(i)]
             for i in range(min(n_places, width - at)):
-                out[0, row, at + i], out[1, row, at + i], out[2, row, at + i] = ids[slot, i], 0, IGNORE
+                out[0, row, at + i] = ids[slot, i]
+                out[1, row, at + i] = 0
+                out[2, row, at + i] = IGNORE
             at += n_places + lengths[slot] - offset if ring else width
-            slot, offset = (slot + 1) % len(lengths), 0
+            slot = (slot + 1) % len(lengths)
+            offset = 0
 
 
 def insert_conditions(out: np.ndarray, ids: np.ndarray, lengths: np.ndarray, rows: Rows, ring: bool) -> None:

@@ -23,7 +23,8 @@ class ControlledTokenizer(ScoreTokenizer):
 
     def __init__(self, base: ScoreTokenizer, controls: Sequence[str]) -> None:
         super().__init__(base.lexicon.tokens, base.lexicon.resolution, base.pieces if base.is_merged else ())
-        self.base, self.controls = base, list(controls)
+        self.base = base
+        self.controls = list(controls)
         self.stoi |= {name: number for number, name in enumerate(controls, len(base))}
         self.itos += controls
         self.pitch_of = np.r_[self.pitch_of, [-1] * len(controls)]

@@ -19,7 +19,8 @@ from ..tokenizing.bars import bars_of
 def _parts(streams: ItemList) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     "For each piece: the line of each bar, and the index of its first id, followed by the number of ids."
     listed = bars_of(streams)
-    (bars, starts, counts), lines = listed.column("bars"), listed.column("lines")[0]
+    bars, starts, counts = listed.column("bars")
+    lines = listed.column("lines")[0]
     for start, end, length in zip(starts, starts + counts, streams.column("ids")[2], strict=True):
         yield np.maximum.accumulate(lines[start:end]), np.append(bars[start:end], length)
 

@@ -37,7 +37,9 @@ def _longest_stretch(lengths: np.ndarray, slot: int, offset: int, width: int) ->
         length = min(lengths[slot] - offset, width - at)
         if length > longest[3]:
             longest = slot, offset, at, length
-        slot, offset, at = (slot + 1) % len(lengths), 0, at + length
+        slot = (slot + 1) % len(lengths)
+        offset = 0
+        at = at + length
     return longest
 
 
@@ -72,11 +74,14 @@ def _make_holes(
         inside = own[np.searchsorted(own, offset) : np.searchsorted(own, offset + length - 2)]
         if not len(inside) or inside[-1] == offset:
             continue
-        n_bars, start, end = 1, 0, inside[0] - offset
+        n_bars = 1
+        start = 0
+        end = inside[0] - offset
         if len(inside) > 1:
             n_bars += int(bits >> 20 & 0xFFFFF) % min(len(inside) - 1, MOST_BARS)
             first = (bits >> 40) % (len(inside) - n_bars)
-            start, end = inside[first] - offset, inside[first + n_bars] - offset
+            start = inside[first] - offset
+            end = inside[first + n_bars] - offset
         n_after = length - 2 - end
         for part, back, fill in ((0, back_id, back_id + n_bars), (1, 0, 0), (2, IGNORE, IGNORE)):
             stretch = out[part, row, head + at : head + at + length]

@@ -58,7 +58,8 @@ class MaskMusic(TensorTransform):
         self.masking_prob, self.mask_share, self.random_share = masking_prob, mask_share, random_share
 
     def adapt(self, items: Any, collator: Any) -> None:
-        vocab, is_tune = collator.music_vocab, collator.tokenizer is None
+        vocab = collator.music_vocab
+        is_tune = collator.tokenizer is None
         if not collator.alone or collator.infill:
             raise ValueError("MaskMusic makes the targets, so it needs a lone MusicBlock without infill")
         if not is_tune and "MASK_None" not in vocab.stoi:
@@ -86,7 +87,8 @@ class MaskMusic(TensorTransform):
         if self.is_training:
             keys = keys + torch.randint(2**31, keys.shape, device=ids.device)
         draws = _hashed(_hashed(keys) + places)
-        is_selected, fates = eligible & (draws < self.masking_prob * 2**32), _hashed(draws + 1)
+        is_selected = eligible & (draws < self.masking_prob * 2**32)
+        fates = _hashed(draws + 1)
         others = ordinary_ids[_hashed(fates + 1) % len(ordinary_ids)]
         hidden = torch.where(fates < (self.mask_share + self.random_share) * 2**32, others, ids)
         hidden = torch.where(fates < self.mask_share * 2**32, self.mask_id, hidden)

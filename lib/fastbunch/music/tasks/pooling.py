@@ -39,7 +39,8 @@ class PoolCrops(Callback):
     def before_batch(self) -> None:
         is_list = isinstance(self.dl, list)  # `show_results` gives one of a single batch
         loader, batch = (self.dls.valid, self.dl[0]) if is_list else (self.dl, self.dl._latest)
-        self.parts, self.wholes = tree_leaves(batch), []
+        self.parts = tree_leaves(batch)
+        self.wholes = []
         for place, collator in loader.blocks.collators.items():
             if getattr(collator, "takes_crops", False):
                 tensors = [self.parts[at] for at in loader.layout.positions(place).values()]

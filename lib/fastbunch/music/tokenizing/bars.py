@@ -34,7 +34,8 @@ def bars_of(streams: ItemList) -> ItemList:
 # %% ../../../../nbs/api/music/tokenizing/07_bars.ipynb #b7e44f79
 def bars_in_ring(tokens: ItemList) -> tuple[np.ndarray, np.ndarray]:
     "With the pieces end to end: where each bar starts and where each piece starts, both followed by the total."
-    (bars, starts, counts), bounds = tokens.column("bars"), offsets_of(tokens.column("ids")[2])
+    bars, starts, counts = tokens.column("bars")
+    bounds = offsets_of(tokens.column("ids")[2])
     own = bars[(starts - offsets_of(counts)[:-1]).repeat(counts) + np.arange(counts.sum())]
     return np.r_[own + bounds[:-1].repeat(counts), bounds[-1]], bounds
 
@@ -60,5 +61,6 @@ class BarPlan(Plan):
 
     def rows(self, step: int) -> Rows:
         starts = self.starts[step]
-        slots, numbers = self.bounds.searchsorted(starts, "right") - 1, step * len(starts) + np.arange(len(starts))
+        slots = self.bounds.searchsorted(starts, "right") - 1
+        numbers = step * len(starts) + np.arange(len(starts))
         return Rows(step, slots, starts - self.bounds[slots], np.ones(len(starts), bool), numbers)

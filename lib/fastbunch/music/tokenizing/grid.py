@@ -34,7 +34,8 @@ class Tables:
 
     def __init__(self, lexicon: Lexicon) -> None:
         def by_value(kind: int, size: int) -> np.ndarray:
-            table, ids = np.full(size, -1, np.int32), lexicon.of_kind(kind)
+            table = np.full(size, -1, np.int32)
+            ids = lexicon.of_kind(kind)
             table[lexicon.values[ids].astype(int)] = ids
             return table
 
@@ -65,7 +66,8 @@ def bar_metres(score: Score, tables: Tables) -> tuple[np.ndarray, int]:
     ticks_per_quarter = tables.resolution * shortest // 4
     kept: list[list[int]] = []
     for time, beats, beat in given:
-        time, token = int(time * (ticks_per_quarter / score.ticks_per_quarter)), tables.metres[beats, beat]
+        time = int(time * (ticks_per_quarter / score.ticks_per_quarter))
+        token = tables.metres[beats, beat]
         if kept and kept[-1][1] != token:
             start, _, bar, _ = kept[-1]
             time = start + max(-((start - time) // bar), 0) * bar
@@ -100,7 +102,8 @@ def _snapped(stretches: np.ndarray, at: int, time: int) -> int:
 
 @kernel
 def _on_grid(ticks: np.ndarray, scale: float, stretches: np.ndarray) -> np.ndarray:
-    times, at = np.empty(len(ticks), np.int64), 0
+    times = np.empty(len(ticks), np.int64)
+    at = 0
     for i in range(len(ticks)):
         time = _scaled(ticks[i], scale)
         at = _stretch_at(stretches, time, at)
@@ -121,31 +124,37 @@ def _round_notes(
     lengths: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The four ids of each note that has them, its tick times 256 plus its track's rank, and a key to break ties."
-    ranks, counts, n_ranks = np.zeros(129, np.int64), np.zeros(129, np.int64), 0
+    ranks = np.zeros(129, np.int64)
+    counts = np.zeros(129, np.int64)
+    n_ranks = 0
     for track in range(len(tracks)):
         program = DRUMS if tracks[track, 1] else tracks[track, 0] & 127
         if not counts[program]:
-            ranks[program], n_ranks = n_ranks, n_ranks + 1
+            ranks[program] = n_ranks
+            n_ranks = n_ranks + 1
         counts[program] += 1
-    ids, places, ties = (
-        np.empty((len(notes), 4), np.int32),
-        np.empty(len(notes), np.int64),
-        np.zeros(len(notes), np.int64),
-    )
+    ids = np.empty((len(notes), 4), np.int32)
+    places = np.empty(len(notes), np.int64)
+    ties = np.zeros(len(notes), np.int64)
     n = at = 0
     for i in range(len(notes)):
-        pitch, velocity, track = notes[i, 2] & 127, notes[i, 3] & 127, notes[i, 4]
+        pitch = notes[i, 2] & 127
+        velocity = notes[i, 3] & 127
+        track = notes[i, 4]
         is_drum = tracks[track, 1] != 0
         program = DRUMS if is_drum else tracks[track, 0] & 127
         if programs[program] < 0 or pitches[int(is_drum), pitch] < 0:
             continue
-        exact, length = _scaled(notes[i, 0], scale), max(_scaled(notes[i, 1], scale), int(scale != 1))
+        exact = _scaled(notes[i, 0], scale)
+        length = max(_scaled(notes[i, 1], scale), int(scale != 1))
         at = _stretch_at(stretches, exact, at)
         time = _snapped(stretches, at, exact)
-        step, k = stretches[_stretch_at(stretches, time, at), 1], 0
+        step = stretches[_stretch_at(stretches, time, at), 1]
+        k = 0
         while k + 1 < len(lengths) and 2 * length >= (lengths[k] + lengths[k + 1]) * step:
             k += 1
-        ids[n, 0], ids[n, 1] = programs[program], pitches[int(is_drum), pitch]
+        ids[n, 0] = programs[program]
+        ids[n, 1] = pitches[int(is_drum), pitch]
         ids[n, 2], ids[n, 3] = velocities[velocity], durations[k]
         places[n] = time << 8 | ranks[program]
         if counts[program] > 1:
@@ -167,7 +176,8 @@ class Grid(NamedTuple):
 def _pedal_marks(score: Score, ids: np.ndarray, scale: float, stretches: np.ndarray) -> np.ndarray:
     "The releases and then the presses, so that a pedal which is changed at one time comes up first."
     times, durations, tracks = score.pedals.T.astype(np.int64, order="C")
-    presses, releases = _on_grid(times, scale, stretches), _on_grid(times + durations, scale, stretches)
+    presses = _on_grid(times, scale, stretches)
+    releases = _on_grid(times + durations, scale, stretches)
     own = ids[np.where(score.tracks[tracks, 1], DRUMS, score.tracks[tracks, 0])]
     is_held = releases > presses
     return np.r_[np.c_[releases, own[:, 1]][is_held], np.c_[presses, own[:, 0]][is_held]]
@@ -176,7 +186,8 @@ def _pedal_marks(score: Score, ids: np.ndarray, scale: float, stretches: np.ndar
 def on_grid(score: Score, tables: Tables) -> Grid:
     "`score` rounded as MidiTok 3.1 rounds it."
     metres, ticks_per_quarter = bar_metres(score, tables)
-    scale, rows = ticks_per_quarter / score.ticks_per_quarter, metres.tolist()
+    scale = ticks_per_quarter / score.ticks_per_quarter
+    rows = metres.tolist()
     stretches = np.array([row[::3] for i, row in enumerate(rows) if not i or row[3] != rows[i - 1][3]])
     tempos = {0: tables.usual_tempo}
     if len(score.tempos):

@@ -103,7 +103,8 @@ class Lexicon:
         tokens: Sequence[str],  # In the order of their ids, before any merging by BPE
         resolution: int,  # Positions in a beat
     ) -> None:
-        self.tokens, self.resolution = list(tokens), resolution
+        self.tokens = list(tokens)
+        self.resolution = resolution
         self.ids = {token: number for number, token in enumerate(tokens)}
         self.types = np.array([token.partition("_")[0] for token in tokens])
         kinds, self.values, self.beats = np.array([_meaning(token, resolution) for token in tokens]).T.copy()
@@ -137,7 +138,8 @@ def tick(clock: np.ndarray, kind: int, value: float, beat: float) -> None:
     if kind == DURATION:
         clock[LAST_END] = max(clock[LAST_END], clock[NOW] + value * clock[BEAT])
     elif kind == POSITION:
-        clock[NOW], clock[HAS_BEGUN] = clock[BAR_START] + value * clock[BEAT], 1
+        clock[NOW] = clock[BAR_START] + value * clock[BEAT]
+        clock[HAS_BEGUN] = 1
     elif kind == BAR:
         clock[NOW] = clock[BAR_START] = clock[BAR_START] + clock[HAS_BEGUN] * clock[BAR_LENGTH]
         clock[HAS_BEGUN] = 1
@@ -146,21 +148,26 @@ def tick(clock: np.ndarray, kind: int, value: float, beat: float) -> None:
         clock[BAR_START] += (clock[NOW] - clock[BAR_START] + SLACK) // clock[BAR_LENGTH] * clock[BAR_LENGTH]
         clock[HAS_BEGUN] = 1
     elif kind == METRE:
-        clock[BAR_LENGTH], clock[BEAT] = value * beat, beat
+        clock[BAR_LENGTH] = value * beat
+        clock[BEAT] = beat
     elif kind == TRACK:  # MMM writes one track after the other
         clock[NOW] = clock[BAR_START] = clock[LAST_END] = clock[HAS_BEGUN] = 0
 
 
 @kernel
 def _run(ids: np.ndarray, kinds: np.ndarray, values: np.ndarray, beats: np.ndarray) -> tuple[np.ndarray, ...]:
-    times, bars, lines = np.empty(len(ids)), np.empty(len(ids), np.int32), np.empty(len(ids))
+    times = np.empty(len(ids))
+    bars = np.empty(len(ids), np.int32)
+    lines = np.empty(len(ids))
     n_bars, clock = 0, new_clock()
     for i, token in enumerate(ids):
         kind = kinds[token]
         tick(clock, kind, values[token], beats[token])
         times[i] = clock[NOW]
         if i == 0 or (clock[BAR_START] != lines[n_bars - 1] and kind != SHIFT and kind != REST):
-            bars[n_bars], lines[n_bars], n_bars = i, clock[BAR_START], n_bars + 1
+            bars[n_bars] = i
+            lines[n_bars] = clock[BAR_START]
+            n_bars = n_bars + 1
     return times, bars[:n_bars], lines[:n_bars]
 
 

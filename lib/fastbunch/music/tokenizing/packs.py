@@ -35,7 +35,8 @@ class ScoreIds(torch.Tensor):
 
 def _record_of(vector: torch.Tensor, tokenizer: ScoreTokenizer) -> Record:
     ids = vector.cpu().numpy()
-    tokens, runs = tokenizer.expand(ids)[0], getattr(vector, "runs", np.empty(0))
+    tokens = tokenizer.expand(ids)[0]
+    runs = getattr(vector, "runs", np.empty(0))
     pitches = tokenizer.lexicon.values[tokens[tokenizer.lexicon.kinds[tokens] == PITCH]]
     return {
         **stream_of(ids, tokenizer),
@@ -115,15 +116,18 @@ class ShiftedPieces:
         moves_tempo = bool(self.shifts[:, TEMPO_BINS].any())
         if self.tokenizer is None or shifts_by_table(self.tokenizer, moves_tempo) or not self.shifts.any():
             return self.items, self.shifts
-        store, keys = self.items._store, list(map(tuple, np.c_[self.items._rows, self.shifts].tolist()))
+        store = self.items._store
+        keys = list(map(tuple, np.c_[self.items._rows, self.shifts].tolist()))
         known, latest = _LATEST_REWRITTEN.get(store, ({}, None))
         if latest is None or not known.keys() >= set(keys):
             distinct, table_of = np.unique(self.shifts, axis=0, return_inverse=True)
-            tables, records = shift_tables(self.tokenizer.lexicon, distinct), []
+            tables = shift_tables(self.tokenizer.lexicon, distinct)
+            records = []
             for (row, *shift), number in zip(keys, table_of.ravel(), strict=True):
                 ids = self._shifted_ids(store.record(row), tables[number] if any(shift) else None, shift[TEMPO_BINS])
                 records.append(stream_of(ids, self.tokenizer))
-            known, latest = {key: number for number, key in enumerate(keys)}, ItemList.from_records(records)
+            known = {key: number for number, key in enumerate(keys)}
+            latest = ItemList.from_records(records)
             _LATEST_REWRITTEN[store] = known, latest
         return latest[[known[key] for key in keys]], np.zeros_like(self.shifts)
 

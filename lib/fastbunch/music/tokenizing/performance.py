@@ -122,7 +122,9 @@ def _spell(
     for event in order:
         while now < times[event]:
             wait = min(times[event] - now, _LONGEST_SHIFT)
-            ids[n], n, now = shifts[wait - 1], n + 1, now + wait
+            ids[n] = shifts[wait - 1]
+            n = n + 1
+            now = now + wait
         if event < len(moves):
             ids[n], n = moves[event], n + 1
             continue
@@ -130,17 +132,21 @@ def _spell(
         if players[notes[note, 4]] != playing:
             playing = players[notes[note, 4]]
             ids[n], n = programs[playing, 0], n + 1
-        ids[n], ids[n + 1] = pitches[int(playing == DRUMS), notes[note, 2] & 127], velocities[notes[note, 3] & 127]
+        ids[n] = pitches[int(playing == DRUMS), notes[note, 2] & 127]
+        ids[n + 1] = velocities[notes[note, 3] & 127]
         n, length = n + 2, lengths[note]
         while length >= _HOLD:
-            ids[n], n, length = hold, n + 1, length - _HOLD
+            ids[n] = hold
+            n = n + 1
+            length = length - _HOLD
         ids[n], n = durations[length], n + 1
     return n
 
 
 def spell_performance(score: Score, tables: PerformanceTables) -> np.ndarray:
     "The ids of `score`. At one time the pedals come first, and then the notes from the lowest."
-    time_map, notes = real_time(score), np.array(score.notes, np.int32, order="C")
+    time_map = real_time(score)
+    notes = np.array(score.notes, np.int32, order="C")
 
     def steps(ticks: np.ndarray) -> np.ndarray:
         return np.rint(time_map.to_clock(ticks / score.ticks_per_quarter) * (BEAT_MS / STEP_MS)).astype(np.int64)

@@ -32,9 +32,10 @@ def shift_tables(lexicon: Lexicon, shifts: np.ndarray) -> np.ndarray:
         if len(ids := lexicon.of_kind(kind)) and shifts[:, column].any():
             tables[:, ids] = ids.take(np.arange(len(ids)) + shifts[:, column, None], mode="clip")
     named = np.flatnonzero((lexicon.types == "Chord") | (lexicon.types == "KeySig")).tolist()
-    for semitones in set(shifts[:, 0].tolist()) if named else ():
-        moved = [lexicon.ids[_in_another_key(lexicon.tokens[token], semitones)] for token in named]
-        tables[np.ix_(shifts[:, 0] == semitones, named)] = moved
+    if named:
+        for semitones in set(shifts[:, 0].tolist()):
+            moved = [lexicon.ids[_in_another_key(lexicon.tokens[token], semitones)] for token in named]
+            tables[np.ix_(shifts[:, 0] == semitones, named)] = moved
     return tables
 
 # %% ../../../../nbs/api/music/tokenizing/05_shifts.ipynb #110e6080
@@ -47,6 +48,7 @@ def shifts_by_table(tokenizer: ScoreTokenizer, moves_tempo: bool) -> bool:
 
 def shifted(ids: np.ndarray, runs: np.ndarray, table: np.ndarray, tokenizer: ScoreTokenizer) -> np.ndarray:
     "The `ids` of one piece after a shift, for any tokenizer. `runs` is what `encode` gave with them."
-    lexicon, tokens = tokenizer.lexicon, tokenizer.expand(ids)[0]
+    lexicon = tokenizer.lexicon
+    tokens = tokenizer.expand(ids)[0]
     is_drum = np.isin(lexicon.kinds[tokens], (PITCH, RELEASE)) & (lexicon.programs_at(tokens) == DRUMS)
     return tokenizer.merge(np.where(is_drum, tokens, table[tokens]), runs)

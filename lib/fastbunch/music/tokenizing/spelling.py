@@ -40,7 +40,12 @@ def _spell(
 ) -> int:
     "Returns how many ids were written."
     n = m = t = k = now = 0
-    metre, bar, step, bar_start, placed, never = metres[0, 1], metres[0, 2], metres[0, 3], -metres[0, 2], -1, 2**62
+    metre = metres[0, 1]
+    bar = metres[0, 2]
+    step = metres[0, 3]
+    bar_start = -metres[0, 2]
+    placed = -1
+    never = 2**62
     while m < len(metres) or t < len(marks) or k < len(order):
         metre_due, mark_due = metres[m, 0] if m < len(metres) else never, marks[t, 0] if t < len(marks) else never
         time = min(metre_due, mark_due, onsets[order[k]] if k < len(order) else never)
@@ -50,16 +55,25 @@ def _spell(
                 i = 0
                 while i + 1 < len(lengths) and lengths[i + 1] <= wait:
                     i += 1
-                ids[n], n, wait = time_ids[i], n + 1, wait - lengths[i]
+                ids[n] = time_ids[i]
+                n = n + 1
+                wait = wait - lengths[i]
         else:
             while bar_start + bar <= time:
-                bar_start, ids[n], n = bar_start + bar, bar_id, n + 1
+                bar_start = bar_start + bar
+                ids[n] = bar_id
+                n = n + 1
                 if bar_start != metre_due:
                     ids[n], n = metre, n + 1
             if time != placed and time != metre_due:
-                ids[n], n, placed = time_ids[(time - bar_start) // step], n + 1, time
+                ids[n] = time_ids[(time - bar_start) // step]
+                n = n + 1
+                placed = time
         if time == metre_due:
-            metre, bar, step, m = metres[m, 1], metres[m, 2], metres[m, 3], m + 1
+            metre = metres[m, 1]
+            bar = metres[m, 2]
+            step = metres[m, 3]
+            m = m + 1
             ids[n], n = metre, n + 1
         elif time == mark_due:
             ids[n], n, t = marks[t, 1], n + 1, t + 1
@@ -91,7 +105,9 @@ def _pedals(ids: np.ndarray, ticks: np.ndarray, lexicon: Lexicon, programs: list
     "Each press that is released, on the track of its program."
     rows = []
     for track, program in enumerate(programs if "Pedal_0" in lexicon.ids else ()):
-        press, release, held = lexicon.ids[f"Pedal_{program}"], lexicon.ids[f"PedalOff_{program}"], []
+        press = lexicon.ids[f"Pedal_{program}"]
+        release = lexicon.ids[f"PedalOff_{program}"]
+        held = []
         for at in np.flatnonzero((ids == press) | (ids == release)):
             if ids[at] == press:
                 held.append(ticks[at])

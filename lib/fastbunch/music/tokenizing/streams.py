@@ -34,7 +34,9 @@ def timed(ids: np.ndarray, tokenizer: ScoreTokenizer) -> dict[str, np.ndarray]:
         tokens, starts = tokenizer.expand(ids)
         times, bars, lines = timing(tokens, tokenizer.lexicon)
         bars, firsts = np.unique(starts.searchsorted(bars).astype(np.int32), return_index=True)
-        times, lines, bars = np.r_[0, times][starts[1:]], lines[firsts[bars < len(ids)]], bars[bars < len(ids)]
+        times = np.r_[0, times][starts[1:]]
+        lines = lines[firsts[bars < len(ids)]]
+        bars = bars[bars < len(ids)]
     return {"positions": _sixteenths(times), "bars": bars, "lines": _sixteenths(lines)}
 
 
@@ -54,7 +56,9 @@ def _tokenized(score: ScoreItem, tokenizer: ScoreTokenizer) -> Record:
     try:
         ids, runs = tokenizer.encode(score)
     except Exception as error:
-        ids, runs, failure = np.empty(0, np.int32), [], f"{score.source or 'a score'}: {cause(error)}"
+        ids = np.empty(0, np.int32)
+        runs = []
+        failure = f"{score.source or 'a score'}: {cause(error)}"
     counts = np.bincount(tokenizer.expand(ids)[0] if tokenizer.is_merged else ids, minlength=len(lexicon.tokens))
     is_note = (lexicon.kinds == PITCH) | (lexicon.kinds == DRUM) | (lexicon.kinds == INTERVAL)
     if INTERVAL in lexicon.kinds or DRUM not in lexicon.kinds:  # Then the tokens do not tell the range
@@ -85,8 +89,10 @@ def tokens_of(items: ItemList, tokenizer: ScoreTokenizer) -> ItemList:
 # %% ../../../../nbs/api/music/tokenizing/06_streams.ipynb #dfb59000
 def warn_of_losses(items: ItemList, tokenizer: ScoreTokenizer) -> None:
     "Warn once if the tokenizer leaves out notes, metres, pedals or whole pieces of `items`."
-    tokens, losses = tokens_of(items, tokenizer), []
-    (lost, rows, _), (reasons, starts, lengths) = tokens.column("lost"), tokens.column("failure")
+    tokens = tokens_of(items, tokenizer)
+    losses = []
+    lost, rows, _ = tokens.column("lost")
+    reasons, starts, lengths = tokens.column("failure")
     n_notes, n_metres = lost[rows][lengths == 0].sum(0).tolist()
     if n_notes > 0:
         losses.append(f"leaves out {n_notes:,} notes, such as those outside its pitch_range")

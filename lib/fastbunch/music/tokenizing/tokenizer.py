@@ -59,9 +59,11 @@ class ScoreTokenizer:
         self.bos_idx, self.eos_idx = self.stoi.get("BOS_None", self.pad_idx), self.stoi.get("EOS_None")
         # For `MusicTransformer`: from a pitch to the id of it or of the nearest, and back
         pitches = lexicon.of_kind(PITCH)
-        alone, values = np.array([self.stoi[tokens[token]] for token in pitches]), lexicon.values[pitches].astype(int)
+        alone = np.array([self.stoi[tokens[token]] for token in pitches])
+        values = lexicon.values[pitches].astype(int)
         self.lowest, self.highest, self.pitch_of = int(values[0]), int(values[-1]), np.full(len(self), -1)
-        self.note_ids, self.pitch_of[alone] = alone[(np.arange(128) - self.lowest).clip(0, len(alone) - 1)], values
+        self.note_ids = alone[(np.arange(128) - self.lowest).clip(0, len(alone) - 1)]
+        self.pitch_of[alone] = values
 
     @cached_property
     def key(self) -> str:
@@ -170,7 +172,8 @@ class MidiTokTokenizer(ScoreTokenizer):
 
         merged = [TokSequence(ids=[n], are_ids_encoded=True) for n in range(len(tokenizer) * tokenizer.is_trained)]
         tokenizer.decode_token_ids(merged)
-        self.tokenizer, tokens = tokenizer, sorted(tokenizer.vocab, key=tokenizer.vocab.get)
+        self.tokenizer = tokenizer
+        tokens = sorted(tokenizer.vocab, key=tokenizer.vocab.get)
         super().__init__(tokens, tokenizer.config.max_num_pos_per_beat, [sequence.ids for sequence in merged])
 
     @cached_property
@@ -178,11 +181,13 @@ class MidiTokTokenizer(ScoreTokenizer):
         return digest([self.itos, json.dumps(self.tokenizer.to_dict(), sort_keys=True, default=sorted)])
 
     def encode(self, score: ScoreItem) -> tuple[np.ndarray, list[int]]:
-        theirs, is_mmm = self.tokenizer, "Track_Start" in self.lexicon.ids
+        theirs = self.tokenizer
+        is_mmm = "Track_Start" in self.lexicon.ids
         score = self.aligned(score)
         if not self.is_merged:
             return np.array(theirs.encode(score.to_symusic()).ids, np.int32), []
-        split, options = theirs.config.encode_ids_split, {"concatenate_track_sequences": False} if is_mmm else {}
+        split = theirs.config.encode_ids_split
+        options = {"concatenate_track_sequences": False} if is_mmm else {}
         encoded = theirs.encode(score.to_symusic(), encode_ids=False, **options)
         runs = parts = encoded if is_mmm else [encoded]
         if split != "no":
@@ -197,7 +202,7 @@ class MidiTokTokenizer(ScoreTokenizer):
         names = [self.lexicon.tokens[token] for token in self.expand(ids)[0].tolist()]
         names = [name for name in names if name not in self.tokenizer.special_tokens or name.startswith("Track_")]
         if "Track_Start" in self.lexicon.ids:  # MMM reads only whole tracks
-            names = ["Track_Start"] * (names[:1] != ["Track_Start"]) + names + ["Track_End"]
+            names = (["Track_Start"] if names[:1] != ["Track_Start"] else []) + names + ["Track_End"]
         sequence = TokSequence(tokens=names, ids=[self.lexicon.ids[name] for name in names])
         return ScoreItem.from_symusic(self.tokenizer.decode(sequence))
 
@@ -223,13 +228,15 @@ class MergingTokenizer(MidiTokTokenizer):
         return Tokenizer.from_str(saved["_model"]), np.array([characters[name] for name in self.lexicon.tokens], "<u4")
 
     def expand(self, ids: npt.ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        (tokens, bounds), ids = self._flat, np.asarray(ids, np.int64)
+        tokens, bounds = self._flat
+        ids = np.asarray(ids, np.int64)
         counts = bounds[ids + 1] - bounds[ids]
         starts = offsets_of(counts)
         return tokens[(bounds[ids] - starts[:-1]).repeat(counts) + np.arange(starts[-1])], starts
 
     def merge(self, tokens: np.ndarray, runs: np.ndarray) -> np.ndarray:
-        (model, characters), bounds = self._model, offsets_of(runs).tolist()
+        model, characters = self._model
+        bounds = offsets_of(runs).tolist()
         text = characters[tokens].tobytes().decode("utf-32-le")
         words = [text[start:end] for start, end in zip(bounds, bounds[1:], strict=False)]
         return np.array(model.encode_batch_fast([words], is_pretokenized=True)[0].ids, np.int32)
@@ -246,7 +253,8 @@ _UNWANTED = """
 def _is_compiled(tokenizer: Any, lexicon: Lexicon) -> bool:
     import miditok
 
-    config, lengths = tokenizer.config, lexicon.values[lexicon.kinds == DURATION] * lexicon.resolution
+    config = tokenizer.config
+    lengths = lexicon.values[lexicon.kinds == DURATION] * lexicon.resolution
     return (
         type(tokenizer) in (miditok.REMI, miditok.TSD)
         and tokenizer.to_dict()["miditok_version"].startswith("3.1.")
@@ -262,7 +270,8 @@ def _is_compiled(tokenizer: Any, lexicon: Lexicon) -> bool:
 
 def _from_file(path: str | os.PathLike[str]) -> Any:
     name = os.path.expanduser(path)
-    name = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+    if os.path.isdir(name):
+        name = os.path.join(name, "tokenizer.json")
     with naming(name), TemporaryDirectory() as folder:
         saved = json.loads(Source(name).text())
         if not isinstance(saved, dict) or "tokenization" not in saved:

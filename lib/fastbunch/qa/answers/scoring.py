@@ -21,7 +21,9 @@ from ..spans import scored_words
 def _spelt(item: QAItem, answer: Answer | str) -> str:
     if isinstance(answer, str):
         return answer
-    return answer.text if answer.kind != "unknown" else "unknown" if item.scoring == "coqa" else ""
+    if answer.kind == "unknown":
+        return "unknown" if item.scoring == "coqa" else ""
+    return answer.text
 
 
 def _f1(guess: list[str], reference: list[str], when_empty: float) -> float:
@@ -74,9 +76,10 @@ def score_answers(
     for item, answer in _paired(items, answers):
         if item.answers is not None:
             scores.append(score_one(item, answer))
-            group = (
-                item.domain if item.scoring == "coqa" else "unanswerable" if item.kind == "unknown" else "answerable"
-            )
+            if item.scoring == "coqa":
+                group = item.domain
+            else:
+                group = "unanswerable" if item.kind == "unknown" else "answerable"
             groups[group].append(scores[-1])
     if not scores:
         raise ValueError("None of the questions is labelled, so there is nothing to score")

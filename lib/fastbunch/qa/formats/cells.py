@@ -78,7 +78,9 @@ def as_number(cell: Any, name: str) -> int | None:
 
 def as_list(cell: Any) -> list[Any]:
     "`cell` as a list, even if it holds one bare value or none."
-    return list(cell) if isinstance(cell, list | tuple | np.ndarray) else [] if cell is None else [cell]
+    if isinstance(cell, list | tuple | np.ndarray):
+        return list(cell)
+    return [] if cell is None else [cell]
 
 
 def as_records(cell: Any, name: str) -> list[Mapping[str, Any]]:

@@ -19,7 +19,8 @@ from ..spans import Span, cuts_a_word, likeliest, locate, scored_words
 
 # %% ../../../../nbs/api/qa/formats/02_labels.ipynb #4f6e8436
 _PRINTED = re.compile(r"\s*([\[{(]|array\(|(null|None)\s*$)")
-_TEXTS, _STARTS = ("text", "answer_text", "answer", "value"), ("answer_start", "start")
+_TEXTS = ("text", "answer_text", "answer", "value")
+_STARTS = ("answer_start", "start")
 
 
 def _unprinted(cell: Any, passage: str) -> Any:
@@ -54,7 +55,8 @@ def _references(cell: Any, row: Fields, passage: str, names: Names) -> list[Fiel
 def _detected(cell: Any, passage: str) -> list[Fields]:
     references: list[Fields] = []
     for answer in as_records(cell, "detected_answers"):
-        text, spans = as_text(answer.get("text"), "an answer"), answer.get("char_spans")
+        text = as_text(answer.get("text"), "an answer")
+        spans = answer.get("char_spans")
         if isinstance(spans, Mapping):  # As `datasets` has them
             spans = [(each.get("start"), each.get("end")) for each in as_records(spans, "char_spans")]
         pairs = [(each.get("start"), each.get("end")) if isinstance(each, Mapping) else each for each in as_list(spans)]
@@ -73,7 +75,8 @@ def _detected(cell: Any, passage: str) -> list[Fields]:
 def _placed(references: list[Fields], question: str, passage: str, mended: list[str]) -> list[Answer]:
     placed, unsure = [], []
     for reference in references:
-        text, given = as_text(reference.get("text"), "an answer"), None
+        text = as_text(reference.get("text"), "an answer")
+        given = None
         try:
             given = as_number(reference.get("start"), "answer_start")
             start, end = locate(passage, text, given)
@@ -100,16 +103,19 @@ def _placed(references: list[Fields], question: str, passage: str, mended: list[
 
 def label_name(row: Fields) -> str | None:
     "The field that holds the answers. Beside an offset, that may be one called `text`."
-    names = [name for name in (*ANSWER_NAMES, *["text"] * ("answer_start" in row)) if name in row]
+    known = [*ANSWER_NAMES, "text"] if "answer_start" in row else ANSWER_NAMES
+    names = [name for name in known if name in row]
     return next((name for name in names if name != "answers" or not is_blank(row[name])), names[0] if names else None)
 
 
 def squad_answers(row: Fields, passage: str, names: Names, mended: list[str]) -> list[Answer] | None:
     "The answers of one question; None if it has no field for them. Each change is added to `mended`."
-    name, question = label_name(row), as_text(row.get("question"), "question")
+    name = label_name(row)
+    question = as_text(row.get("question"), "question")
     references = [] if name is None or is_blank(row[name]) else _references(row[name], row, passage, names)
     if str(row.get("is_impossible")).strip().lower() in ("true", "1", "1.0", "yes"):
-        mended += ["left out the answers of a question that is marked impossible"] * bool(references)
+        if references:
+            mended.append("left out the answers of a question that is marked impossible")
         return []
     if not is_blank(cell := row.get("detected_answers")) and (detected := _detected(cell, passage)):
         answers = _placed(detected, question, passage, mended)
@@ -131,7 +137,8 @@ def coqa_answer(reference: Fields, question: str, passage: str, mended: list[str
     text = as_text(reference.get("input_text"), "input_text")
     if not text.strip():
         raise DataError("the answer is blank")
-    kind, quote = coqa_kind(text), as_text(reference.get("span_text"), "span_text").strip()
+    kind = coqa_kind(text)
+    quote = as_text(reference.get("span_text"), "span_text").strip()
     given = [
         as_number(reference.get(f"span_{side}", reference.get(f"answer_{side}")), side) for side in ("start", "end")
     ]

@@ -52,8 +52,10 @@ class _Walk:
         fields = {**own, **{name: value for name, value in above.items() if is_blank(own.get(name))}}
         used = _OF_A_QUESTION
         if "detected_answers" in fields or self.header:
-            fields, used = {"id": fields.get("qid"), "title": fields.get("subset"), **fields}, used | _OF_MRQA
-        place = place if is_blank(fields.get("id")) else str(fields["id"])
+            fields = {"id": fields.get("qid"), "title": fields.get("subset"), **fields}
+            used = used | _OF_MRQA
+        if not is_blank(fields.get("id")):
+            place = str(fields["id"])
         try:
             if "question" in fields and "context" in fields:
                 self.question(place, fields, self.names.unused(record, {*used, label_name(fields) or ""}))
@@ -85,20 +87,25 @@ class _Walk:
             raise DataError(f"expected question and context, or story and questions, but found {found}{advice}")
 
     def question(self, place: str, row: Fields, meta: Fields) -> None:
-        name, passage, mended = self.identify(row), self.passage(row, "context"), list[str]()
+        name = self.identify(row)
+        passage = self.passage(row, "context")
+        mended: list[str] = []
         answers = squad_answers(row, passage, self.names, mended)
         self.is_squad2 |= "is_impossible" in row or not answers
-        question, title = as_text(row["question"], "question"), as_text(row.get("title"), "title")
+        question = as_text(row["question"], "question")
+        title = as_text(row.get("title"), "title")
         about: dict[str, Any] = {"id": name, "domain": title, "source": f"{self.name}#{place}", "meta": meta}
         self.add(QAItem(question, passage, answers, scoring="squad1", repairs=mended, **about), row)
 
     def story(self, place: str, story: Fields, meta: Fields) -> None:
-        name, passage = self.identify(story), self.passage(story, "story")
+        name = self.identify(story)
+        passage = self.passage(story, "story")
         asked = [
             self.names(each) if isinstance(each, Mapping) else {"input_text": each}
             for each in as_list(structured(story["questions"]))
         ]
-        questions, is_labelled = by_turn(asked, "questions"), "answers" in story
+        questions = by_turn(asked, "questions")
+        is_labelled = "answers" in story
         answers = self.turns(story.get("answers"))
         if is_labelled and len(answers) != len(questions) and not all("turn_id" in each for each in answers.values()):
             raise DataError(f"there are {len(questions)} questions but {len(answers)} answers")
@@ -111,7 +118,8 @@ class _Walk:
         for turn in sorted(questions):
             question = as_text(questions[turn].get("input_text"), "input_text")
             texts = [as_text(each.get(turn, {}).get("input_text"), "input_text") for each in (answers, *others)]
-            source, mended = f"{self.name}#{place}, turn {turn}", list[str]()
+            source = f"{self.name}#{place}, turn {turn}"
+            mended: list[str] = []
             try:
                 if is_labelled and turn not in answers:
                     raise DataError("the question has no answer")
@@ -159,7 +167,8 @@ def _records(
     source: Source, names: Names, report: Report, on_header: Callable[[str], None]
 ) -> Iterator[tuple[str, Any]]:
     "Each outermost record with its place, counted from 1."
-    is_table, data = is_columnar(source), source.data
+    is_table = is_columnar(source)
+    data = source.data
     is_text = not is_table and isinstance(data, bytes | None)
     if not (is_text or is_table or isinstance(data, Mapping)):
         if not isinstance(data, Iterable):
@@ -179,7 +188,8 @@ def find_questions(
     source: Source, names: Names, report: Report, keeps_every_row: bool = False
 ) -> Iterator[tuple[QAItem, str]]:
     "Each question in `source`, with the split that the data names."
-    walk, n_records = _Walk(source.name, names, report, keeps_every_row), 0
+    walk = _Walk(source.name, names, report, keeps_every_row)
+    n_records = 0
     headers: list[str] = []  # Only delimited text has one
     for place, record in _records(source, names, report, headers.append):
         walk.visit(place, record, walk.header)

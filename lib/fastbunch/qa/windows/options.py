@@ -29,8 +29,10 @@ class Template(NamedTuple):
 @lru_cache(maxsize=4)
 def _template(tokenizer: FastTokenizer) -> Template:
     with uncut(tokenizer.backend_tokenizer) as backend:
-        pair, n_question = backend.encode("a", "b"), len(backend.encode("a", add_special_tokens=False))
-    own, both = np.flatnonzero(np.array(pair.special_tokens_mask) == 0), np.array([pair.ids, pair.type_ids], np.int64)
+        pair = backend.encode("a", "b")
+        n_question = len(backend.encode("a", add_special_tokens=False))
+    own = np.flatnonzero(np.array(pair.special_tokens_mask) == 0)
+    both = np.array([pair.ids, pair.type_ids], np.int64)
     if not 0 < n_question < len(own):
         raise ValueError("The tokenizer gives no tokens for plain letters; it needs an unknown token")
     parts = both[:, : own[0]], both[:, own[n_question - 1] + 1 : own[n_question]], both[:, own[-1] + 1 :]
@@ -60,7 +62,8 @@ class Windowing(NamedTuple):
     ) -> Self:
         "These sizes, with a default for each that is None. Raises `ValueError` if they leave no room."
         sizes = cls(_template(tokenizer), max_length or MAX_LENGTH, 0, max_question_length)
-        space, needed = sizes.space, max_question_length or 1
+        space = sizes.space
+        needed = max_question_length or 1
         if stride is None and space - _STRIDE >= max(_QUESTION_ROOM, needed + 1):
             stride = _STRIDE
         elif stride is None:

@@ -52,9 +52,13 @@ def windows_of(tokens: TokenPack, windowing: Windowing, training: bool = False, 
     "The windows of `tokens`; with `first_only`, one for each question."
     labels, rows, _ = tokens.items.column("label")
     starts, _, kinds = labels[rows].T
-    kinds, template = np.where((kinds == SPAN) & (starts < 0), -1, kinds), windowing.template
-    (first, last), n_question, n_passage = tokens.answers, tokens.questions.length, tokens.passages.length
-    space, is_free = windowing.space, windowing.max_question_length is None
+    kinds = np.where((kinds == SPAN) & (starts < 0), -1, kinds)
+    template = windowing.template
+    first, last = tokens.answers
+    n_question = tokens.questions.length
+    n_passage = tokens.passages.length
+    space = windowing.space
+    is_free = windowing.max_question_length is None
     fits = (space - n_question > windowing.stride) | (n_question + n_passage <= space)
     n_question = np.where(fits & is_free, n_question, n_question.clip(0, windowing.question_limit))
     room = space - n_question
@@ -100,10 +104,13 @@ def _gather(
         for part in range(3):
             special = (template.before, template.between, template.after)[part]
             for i in range(special.shape[1]):
-                ids[row, at], attention[row, at], segments[row, at] = special[0, i], 1, special[1, i]
+                ids[row, at] = special[0, i]
+                attention[row, at] = 1
+                segments[row, at] = special[1, i]
                 at += 1
             if part < 2:
-                start, segment = places[row, 2 * part], template.passage_segment if part else template.question_segment
+                start = places[row, 2 * part]
+                segment = template.passage_segment if part else template.question_segment
                 for token in (passages if part else questions)[start : start + places[row, 2 * part + 1]]:
                     ids[row, at], attention[row, at], segments[row, at] = token, 1, segment
                     at += 1
@@ -113,7 +120,8 @@ def _gather(
 def gather(windows: Windows, numbers: np.ndarray) -> tuple[np.ndarray, ...]:
     "New arrays for the windows in `numbers`: ids, attention, segments, start, end and kind."
     parts = windows.question_start, windows.question_length, windows.passage_start, windows.passage_length
-    places, width = np.stack([part[numbers] for part in parts], 1), max(windows.length[numbers].max(), 1)
+    places = np.stack([part[numbers] for part in parts], 1)
+    width = max(windows.length[numbers].max(), 1)
     questions, passages = windows.tokens.questions.ids, windows.tokens.passages.ids
     inputs = _gather(windows.template, questions, passages, places, width)
     return *inputs, *(each[numbers] for each in windows.targets.T)

@@ -34,7 +34,8 @@ def _passage_tokens(backend: Tokenizer, items: QAItemList) -> Iterator[Columns]:
     encode = WordCache(backend)
     for some in batched(items.column("passage")[2] + 16, 1 << 19):
         texts = items[some.start : some.stop].strings("passage")
-        (tokens, bounds), spans = encode(texts), []
+        tokens, bounds = encode(texts)
+        spans = []
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             spans.append(mended_spans(texts[number], tokens[bounds[number] : bounds[number + 1]], backend))
         yield {
@@ -59,10 +60,12 @@ def _question_ids(items: QAItemList, encode: WordCache, history: int, limit: flo
 
 def _answer_characters(items: QAItemList, narrow: bool) -> Column:
     labels, rows, _ = items.column("label")
-    spans, is_coqa = labels[rows, :2], np.array([scoring == "coqa" for scoring in items.strings("scoring")])
-    for index in np.flatnonzero(is_coqa & (kinds_of(items) == SPAN) & (spans[:, 0] >= 0)) if narrow else ():
-        if answers := (item := items[index]).answers:
-            spans[index] = narrow_span(item.passage, int(spans[index, 0]), int(spans[index, 1]), answers[0].text)
+    spans = labels[rows, :2]
+    is_coqa = np.array([scoring == "coqa" for scoring in items.strings("scoring")])
+    if narrow:
+        for index in np.flatnonzero(is_coqa & (kinds_of(items) == SPAN) & (spans[:, 0] >= 0)):
+            if answers := (item := items[index]).answers:
+                spans[index] = narrow_span(item.passage, int(spans[index, 0]), int(spans[index, 1]), answers[0].text)
     return Column(spans, np.arange(len(spans) + 1))
 
 
@@ -129,7 +132,9 @@ class TokenPack:
         return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
-        items, questions, passages = self.items[index], self.questions.at(index), self.passages.at(index)
+        items = self.items[index]
+        questions = self.questions.at(index)
+        passages = self.passages.at(index)
         if isinstance(items, QAItemList):
             return replace(self, items=items, questions=questions, passages=passages, answers=self.answers[:, index])
         question, passage = (slice(each.start, each.start + each.length) for each in (questions, passages))
@@ -141,13 +146,16 @@ def tokens_of(
     items: QAItemList, tokenizer: FastTokenizer, history: int = 0, limit: int | None = None, narrow: bool = True
 ) -> TokenPack:
     "The tokens of `items`, from the cache if they have been made before. History may fill `limit` tokens."
-    vocabulary, has_history = vocabulary_of(tokenizer), len(items.column("history")[0]) > 0
+    vocabulary = vocabulary_of(tokenizer)
+    has_history = len(items.column("history")[0]) > 0
     history, most = (int(history), int(limit) if limit else math.inf) if has_history else (0, 0)
-    key, options = [_VERSION, vocabulary.key], (history, most, bool(narrow))
+    key = [_VERSION, vocabulary.key]
+    options = (history, most, bool(narrow))
     work = partial(_passage_tokens, vocabulary.backend)
     passages = items.holders().derive("qa-passages", key, work, label="Tokenising")
     work = partial(_question_tokens, vocabulary.backend, *options)
     questions = items.derive("qa-questions", [*key, *options], work, label="Tokenising questions")
-    (spans, starts, lengths), (answers, rows, _) = passages.column("spans"), questions.column("answer")
+    spans, starts, lengths = passages.column("spans")
+    answers, rows, _ = questions.column("answer")
     ranges = _token_ranges(spans, starts, lengths, answers[rows])
     return TokenPack(items, Texts(*questions.column("ids")), Texts(*passages.column("ids")), spans, ranges)

@@ -39,12 +39,15 @@ class WordCache:
     "Gives each text's tokens as `(tokens, 3)`: id, start and end. A word that starts its text is marked by a newline."
 
     def __init__(self, backend: Tokenizer) -> None:
-        self.backend, self.by_word = backend, _stops_at_spaces(backend)
+        self.backend = backend
+        self.by_word = _stops_at_spaces(backend)
         self._forget()
 
     def _forget(self) -> None:
         self.numbers: dict[str, int] = {}
-        self.tokens, self.counts, self.lengths = np.empty((0, 3), np.int32), np.empty(0, int), np.empty(0, int)
+        self.tokens = np.empty((0, 3), np.int32)
+        self.counts = np.empty(0, int)
+        self.lengths = np.empty(0, int)
 
     def _words(self, text: str) -> list[str]:
         if self.by_word and text.isprintable() and "  " not in f" {text} ":
@@ -73,11 +76,13 @@ class WordCache:
         if len(self.tokens) > 1_000_000:
             self._forget()
         split = [self._words(text) for text in texts]
-        flat, firsts = list(chain.from_iterable(split)), offsets_of([len(words) for words in split])
+        flat = list(chain.from_iterable(split))
+        firsts = offsets_of([len(words) for words in split])
         if new := [word for word in dict.fromkeys(flat) if word not in self.numbers]:
             self._learn(new)
         words = np.fromiter(map(self.numbers.__getitem__, flat), int)
-        counts, places = self.counts[words], offsets_of(self.lengths[words])
+        counts = self.counts[words]
+        places = offsets_of(self.lengths[words])
         bounds = offsets_of(counts)
         tokens = self.tokens[np.arange(bounds[-1]) + (offsets_of(self.counts)[words] - bounds[:-1]).repeat(counts)]
         tokens[:, 1:] += (places[:-1] - places[firsts[:-1]].repeat(np.diff(firsts))).repeat(counts)[:, None]
@@ -86,10 +91,12 @@ class WordCache:
 # %% ../../../../nbs/api/qa/windows/01_words.ipynb #45167f3b
 def mended_spans(text: str, tokens: np.ndarray, backend: Tokenizer) -> np.ndarray:
     "The start and end `(tokens, 2)` of each of `tokens` `(tokens, 3)`. Both rise, and no first letter is left out."
-    starts, ends = np.minimum.accumulate(tokens[::-1, 1])[::-1], np.maximum.accumulate(tokens[:, 2])
+    starts = np.minimum.accumulate(tokens[::-1, 1])[::-1]
+    ends = np.maximum.accumulate(tokens[:, 2])
     after_gap = np.flatnonzero(starts > np.append(0, ends[:-1]))
     before = np.frombuffer(encodable(text).encode("utf-32-le"), "<u4")[starts[after_gap] - 1]
     for number in after_gap[before != ord(" ")].tolist():
-        char, token = text[starts[number] - 1], backend.id_to_token(tokens[number, 0]) or ""
+        char = text[starts[number] - 1]
+        token = backend.id_to_token(tokens[number, 0]) or ""
         starts[number] -= token.startswith("Ġ") and not char.isspace() and unicodedata.category(char)[0] not in "MC"
     return np.stack([starts, ends], 1)

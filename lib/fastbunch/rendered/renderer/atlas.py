@@ -27,7 +27,8 @@ class Face:
     "A font at one size."
 
     def __init__(self, font: Font, size: float) -> None:
-        self.name, self.scale = font.name, int(64 * size)
+        self.name = font.name
+        self.scale = int(64 * size)
         self.shaping = hb.Font(hb.Face(font.data, font.index))
         self.shaping.scale = self.scale, self.scale
         self.shaping.set_variations(dict(font.axes))
@@ -88,7 +89,8 @@ class Atlas:
     "The bitmaps of the glyphs that have been used, end to end."
 
     def __init__(self) -> None:
-        self.pixels, self.boxes = np.empty(1 << 16, np.uint8), np.empty((256, 5), np.int32)
+        self.pixels = np.empty(1 << 16, np.uint8)
+        self.boxes = np.empty((256, 5), np.int32)
         self.n_pixels = self.n_glyphs = 0
 
     def _add(self, ink: np.ndarray, left: int, top: int) -> int:

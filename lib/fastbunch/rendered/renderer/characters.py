@@ -55,7 +55,8 @@ def traits_of(code: int) -> int:
     char, buffer = chr(code), hb.Buffer()
     bits = KNOWN | sum(bit for bit, test in _TESTS.items() if test(char))
     kind = "B" if bits & NEWLINE else unicodedata.bidirectional(char) or ("R" if bits & RTL else "L")
-    kind = "WS" if kind == "B" and not bits & NEWLINE else kind
+    if kind == "B" and not bits & NEWLINE:
+        kind = "WS"
     is_bracket = unicodedata.category(char) in ("Ps", "Pe") and unicodedata.mirrored(char)
     stand_in = char if is_bracket else _STAND_INS.get(kind, char)
     buffer.add_codepoints([code])

@@ -15,7 +15,8 @@ from ...core.data.kernels import kernel
 
 # %% ../../../../nbs/api/rendered/renderer/04_compiling.ipynb #1c943323
 _BARE: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-lean, inner = kernel(**_BARE), kernel(**_BARE, no_cpython_wrapper=True)
+lean = kernel(**_BARE)
+inner = kernel(**_BARE, no_cpython_wrapper=True)
 
 # %% ../../../../nbs/api/rendered/renderer/04_compiling.ipynb #c0d0ed72
 @intrinsic

@@ -53,11 +53,14 @@ _END = 0x0E  # Ends a number, whose octal digits are the characters 0 to 7
 
 def _displayed(stand_ins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "For each stand-in: its place from the left, whether it is reversed, and whether its paragraph is right-to-left."
-    shifts, ends = np.arange(0, len(stand_ins).bit_length(), 3), np.flatnonzero(stand_ins == 10) + 1
+    shifts = np.arange(0, len(stand_ins).bit_length(), 3)
+    ends = np.flatnonzero(stand_ins == 10) + 1
     tagged = np.full((len(stand_ins), len(shifts) + 2), _END, "<u2")  # (stand-ins, 1 + digits + 1)
-    tagged[:, 0], tagged[:, 1:-1] = stand_ins, np.arange(len(stand_ins))[:, None] >> shifts & 7
+    tagged[:, 0] = stand_ins
+    tagged[:, 1:-1] = np.arange(len(stand_ins))[:, None] >> shifts & 7
     tagged[stand_ins <= 10, 0] = np.where(stand_ins[stand_ins <= 10], ord("!"), 0)  # Tabs and line feeds are neutral
-    text, bounds = tagged.tobytes().decode("utf-16-le"), (ends * tagged.shape[1]).tolist()
+    text = tagged.tobytes().decode("utf-16-le")
+    bounds = (ends * tagged.shape[1]).tolist()
     paragraphs = [text[start:end] for start, end in zip([0, *bounds], bounds, strict=False)]
     # The "*" shows where the paragraph starts. Without the "?", the last number would be moved as trailing space.
     shown = [str(get_display(f"*{each}?")) for each in paragraphs]
@@ -75,7 +78,8 @@ RTL_PARAGRAPH = 128  # Added to the levels of a paragraph that runs from right t
 
 def _levels(places: np.ndarray, is_reversed: np.ndarray) -> np.ndarray:
     "The lowest levels that give this order and these directions."
-    levels, numbers = np.zeros(len(places), np.uint8), np.arange(len(places))
+    levels = np.zeros(len(places), np.uint8)
+    numbers = np.arange(len(places))
     for _ in range(RTL_PARAGRAPH - 1):
         ends = np.flatnonzero(np.maximum.accumulate(places) == numbers) + 1  # Of runs that are in order among others
         sizes = np.diff(ends, prepend=0)

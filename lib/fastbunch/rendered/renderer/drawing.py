@@ -71,7 +71,9 @@ class _Loan:
 
 class _Shapers:
     def __init__(self, make: Callable[[], Shaper]) -> None:
-        self.make, self.spare, self.local = make, list[Shaper](), threading.local()
+        self.make = make
+        self.spare: list[Shaper] = []
+        self.local = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Shapers, (self.make,)
@@ -91,7 +93,8 @@ def _frame(
 ) -> tuple[Frame, list[Room]]:
     height, width = grid[0] * grid[2], grid[1] * grid[3]
     pitches = np.array([[line_pitch(size, line_height, height)] for size in sizes])
-    ems, counts = np.array(sizes)[:, None], height // pitches[:, 0]
+    ems = np.array(sizes)[:, None]
+    counts = height // pitches[:, 0]
     baselines = pitches * np.arange(counts.max()) + np.floor(pitches / 2 + 0.35 * ems + 0.5).astype(np.int64)
     is_short = spare_last & (baselines + ems / 2 > height - grid[2])
     step = 64 * int(grid[3]) * (spacing != "continuous")
@@ -118,7 +121,9 @@ class Renderer:
         shaper_type: type[Shaper] = Shaper,
     ) -> None:
         chained = dict.fromkeys([*chain, *fallbacks, *last_resorts])
-        self.fonts, self.sizes, self.grid = tuple(dict.fromkeys([*chained, *other_fonts])), tuple(sizes), grid
+        self.fonts = tuple(dict.fromkeys([*chained, *other_fonts]))
+        self.sizes = tuple(sizes)
+        self.grid = grid
         self.frame, rooms = _frame(sizes, grid, line_height, spare_last, spacing)
         self.n_ems = math.ceil(self.frame.counts[0] * grid[1] * grid[3] / sizes[0])  # A measure of how much text fits
         fitted = rooms if fit_fonts else None
@@ -135,7 +140,8 @@ class Renderer:
     def begin(self, codes: np.ndarray, lengths: np.ndarray, fonts: np.ndarray, sizes: np.ndarray) -> Lines:
         "A new batch of int32 `(rows, characters)`. `fonts` and `sizes` give each row's place among this renderer's."
         spans = np.empty((len(codes), self.frame.baselines.shape[1], 4), np.int64)
-        pens, counts = np.empty((len(codes), codes.shape[1] + 1), np.int32), np.zeros((2, len(codes)), np.int64)
+        pens = np.empty((len(codes), codes.shape[1] + 1), np.int32)
+        counts = np.zeros((2, len(codes)), np.int64)
         return Lines(self.shaper.begin(codes, lengths, fonts, sizes), spans, pens, *counts)
 
     def lay_out(self, lines: Lines, rows: np.ndarray) -> None:
@@ -145,10 +151,13 @@ class Renderer:
 
     def paint(self, lines: Lines) -> Painted:
         "Draw this thread's latest batch, once."
-        shaper, (bs, most), (n_rows, n_columns, height, width) = self.shaper, lines.pens.shape, self.grid
+        shaper = self.shaper
+        bs, most = lines.pens.shape
+        n_rows, n_columns, height, width = self.grid
         if lines.texts.has_rtl.any():
             arrange(lines, self.frame, shaper.cells, np.empty(most, np.uint32), np.empty(most, np.int32))
-        shape, sheet = (bs, *self.grid), new_sheet(n_rows * height, n_columns * width)
+        shape = (bs, *self.grid)
+        sheet = new_sheet(n_rows * height, n_columns * width)
         painted = Painted(np.empty(shape, np.uint8), np.empty(shape[:3], bool), np.empty((bs, 2), np.int64))
         paint(lines, self.frame.baselines, shaper.cells, shaper.glyphs, shaper.atlas.pixels, sheet, painted)
         return painted
@@ -159,7 +168,8 @@ class Renderer:
         line = (is_used & (lines.spans[rows, :, FIRST] <= places[:, None])).sum(1) - 1
         left = lines.spans[rows, line, INDENT] + lines.pens[rows, places] + 32
         right = left + (self.shaper.cells[lines.texts.cells[rows, places], ADVANCE] - 64).clip(0)
-        (n_rows, n_columns, height, width), baselines = self.grid, self.frame.baselines[lines.texts.sizes[rows], line]
+        n_rows, n_columns, height, width = self.grid
+        baselines = self.frame.baselines[lines.texts.sizes[rows], line]
         start = np.minimum((baselines - 1) // height, n_rows - 1) * n_columns
         first, last = (start + (x // (64 * width)).clip(0, n_columns - 1) for x in (left, right))
         return first, last
@@ -172,12 +182,13 @@ class Renderer:
         codes = lines.texts.codes[row, drawn][self.shaper.cells[lines.texts.cells[row, drawn], IS_MISSING] != 0]
         distinct = list(dict.fromkeys(codes.tolist()))
         names = ", ".join(MASK_TEXT if code == MASK else f"{chr(code)!r} (U+{code:04X})" for code in distinct[:5])
-        more = f" and {len(distinct) - 5} more" * (len(distinct) > 5)
+        more = f" and {len(distinct) - 5} more" if len(distinct) > 5 else ""
         return f"no font has a glyph for {names}{more}; add one to `font`"
 
     def draw(self, text: str) -> tuple[np.ndarray, str, list[str]]:
         "One image, as much of `text` as it shows, and what went wrong."
-        first, look = np.zeros(1, np.int64), 8 * self.n_ems
+        first = np.zeros(1, np.int64)
+        look = 8 * self.n_ems
         while True:  # Only the start of a long text is looked at
             codes = np.frombuffer(text[:look].encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int32)
             codes[(codes >= 0xD800) & (codes < 0xE000)] = 0xFFFD

@@ -74,7 +74,8 @@ def _best_font(char: str, region: int) -> Font | None:
 # %% ../../../../nbs/api/rendered/renderer/03_fallbacks.ipynb #2601dd80
 def _regional_fonts(char: str, texts: Mapping[int, int], fonts: Sequence[Font]) -> list[Font]:
     "Fonts like the best one for `char`, for the `texts` whose regions none of `fonts` is for."
-    served, found = {region_of_font(font.name) for font in fonts}, []
+    served = {region_of_font(font.name) for font in fonts}
+    found = []
     left = Counter(
         {regions: n for regions, n in texts.items() if regions and not any(regions & each for each in served)}
     )
@@ -98,8 +99,10 @@ def find_fallbacks(
     texts: Mapping[int, int] | None = None,  # How many texts have each result of `regions_of_text`; one if left out
 ) -> tuple[Font, ...]:
     "Installed fonts that have what `fonts` lack of `characters`. Letters choose before punctuation does."
-    characters, room = list(characters), max(MOST_FONTS - len(fonts) - len(earlier) - n_others, 0)
-    left, found = lacking(characters, fonts), list[Font]()
+    characters = list(characters)
+    room = max(MOST_FONTS - len(fonts) - len(earlier) - n_others, 0)
+    left = lacking(characters, fonts)
+    found: list[Font] = []
     wanted = sorted(filter(left.__contains__, characters), key=lambda char: not traits_of(ord(char)) >> SCRIPT_SHIFT)
     if first := next(filter(EAST_ASIAN.match, wanted), None):
         found = _regional_fonts(first, {regions_of_text(wanted): 1} if texts is None else texts, earlier)[:room]

@@ -79,7 +79,8 @@ def _regular_axes(face: hb.Face) -> Axes:
 
 def _named_styles(face: hb.Face) -> dict[Axes, str]:
     "The full name of each style that a variable font lists."
-    tags, family = [axis.tag for axis in face.axis_infos], _name(face, 16, 1)
+    tags = [axis.tag for axis in face.axis_infos]
+    family = _name(face, 16, 1)
     return {
         tuple(zip(tags, style.design_coords, strict=True)): f"{family} {face.get_name(style.subfamily_name_id)}"
         for style in face.named_instances

@@ -24,7 +24,9 @@ def shape(face: Face, codes: np.ndarray, script: str, rtl: bool = False, is_pair
     "The glyphs from left to right, as `(5, glyphs)`. A cluster is an index of `codes`, and lengths count 64ths."
     buffer = hb.Buffer()
     buffer.add_codepoints(codes.tolist())
-    buffer.script, buffer.direction, buffer.language = script, "rtl" if rtl else "ltr", "und"
+    buffer.script = script
+    buffer.direction = "rtl" if rtl else "ltr"
+    buffer.language = "und"
     buffer.cluster_level = hb.BufferClusterLevel.MONOTONE_CHARACTERS
     buffer.flags = hb.BufferFlags.DO_NOT_INSERT_DOTTED_CIRCLE
     hb.shape(face.shaping, buffer, _NO_LIGATURES if is_pair or (script in EUROPEAN and not face.has_colour) else None)

@@ -42,7 +42,8 @@ def _sample(font: Font, script: str) -> str:
         own = "".join(sorted(regex.findall(f"[{name}]", "".join(characters_of(font)))))
     except regex.error:  # Such as the script of a mask
         return ""
-    letters, vowels = regex.findall(r"\p{L}", own)[:_ALPHABET], regex.findall(r"\p{InSC=Vowel_Dependent}", own)
+    letters = regex.findall(r"\p{L}", own)[:_ALPHABET]
+    vowels = regex.findall(r"\p{InSC=Vowel_Dependent}", own)
     consonants = regex.findall(r"\p{InSC=Consonant}", own)[:1]
     return " ".join([2 * each for each in letters] + [base + vowel for base in consonants for vowel in vowels[:16]])
 
@@ -52,7 +53,8 @@ def fit_to_line(font: Font, script: str, size: float, room: Room) -> tuple[float
     "The size at which the script's letters fit `room`, and the pixels to raise them by. Neither changes if they do."
     if not (sample := _sample(font, script)):
         return size, 0
-    codes, atlas = np.array([*map(ord, sample)]), Atlas()
+    codes = np.array([*map(ord, sample)])
+    atlas = Atlas()
     for smaller in np.linspace(size, size / 2, 13).tolist():
         shaped = shape(face := Face(font, smaller), codes, script, bool(traits_of(ord(sample[0])) & RTL))
         top, bottom = (int(each.max()) for each in reach(atlas, atlas.find(face, shaped[ID]), shaped))

@@ -66,7 +66,8 @@ def render_text(
     check_count("width", width)
     check_count("height", height)
     check_choice("errors", errors, get_args(Errors))
-    chain, options = font_chain(font), {"line_height": line_height, "fit_fonts": fit_fonts}
+    chain = font_chain(font)
+    options = {"line_height": line_height, "fit_fonts": fit_fonts}
     renderer = renderer_for(chain, font_size, width, height, **options)
     if newline is None:
         newline = "//" if renderer.frame.counts[0] == 1 else "\n"

@@ -59,7 +59,10 @@ def wrap(lines: Lines, rows: np.ndarray, frame: Frame, cells: np.ndarray, traits
     texts, spans, step = lines.texts, lines.spans, frame.step
     for row in rows:
         codes, found, starts, pens = texts.codes[row], texts.cells[row], texts.starts[row], lines.pens[row]
-        start, line, size, length = np.int64(0), 0, texts.sizes[row], texts.lengths[row]
+        start = np.int64(0)
+        line = 0
+        size = texts.sizes[row]
+        length = texts.lengths[row]
         while (start < length) & (line < frame.counts[size]):
             room = frame.widths[size, line]
             if not step:
@@ -68,13 +71,16 @@ def wrap(lines: Lines, rows: np.ndarray, frame: Frame, cells: np.ndarray, traits
             for signed in range(start, length):
                 i = np.uint64(signed)
                 code, cell = np.uint32(codes[i]), found[i]
-                advance, over = cells[cell, ADVANCE], greater(cells[cell, OVER_LEFT], cells[cell, OVER_RIGHT])
+                advance = cells[cell, ADVANCE]
+                over = greater(cells[cell, OVER_LEFT], cells[cell, OVER_RIGHT])
                 if step:
-                    is_space, is_letter = traits[code] & (SPACE | NEWLINE) != 0, starts[i] != INSIDE
+                    is_space = traits[code] & (SPACE | NEWLINE) != 0
+                    is_letter = starts[i] != INSIDE
                     is_letter &= cells[cell, N_GLYPHS] > 0
                     is_new = (n_letters == frame.group) | (texts.levels[row, i] != texts.levels[row, signed - 1])
                     if (n_letters > 0) & (is_space | is_letter & is_new):
-                        x, n_letters = (x + frame.gap + step - 1) // step * step, 0
+                        x = (x + frame.gap + step - 1) // step * step
+                        n_letters = 0
                     if is_space:
                         advance = 0
                     else:  # Keep the first letter's ink out of the patch before it
@@ -109,13 +115,15 @@ def reorder(levels: np.ndarray, order: np.ndarray) -> None:
     "Fill `order` with the places of one line's characters, from left to right."
     highest = 0
     for i in range(len(levels)):
-        order[i], highest = i, greater(highest, levels[i] % RTL_PARAGRAPH)
+        order[i] = i
+        highest = greater(highest, levels[i] % RTL_PARAGRAPH)
     while highest:
         first = 0
         for i in range(len(levels) + 1):  # A reversal leaves a run of one level or more where it was
             if i == len(levels) or levels[i] % RTL_PARAGRAPH < highest:
                 for k in range(i - first >> 1):
-                    left, right = np.uint64(first + k), np.uint64(i - 1 - k)
+                    left = np.uint64(first + k)
+                    right = np.uint64(i - 1 - k)
                     order[left], order[right] = order[right], order[left]
                 first = i + 1
         highest -= 1
@@ -124,10 +132,14 @@ def reorder(levels: np.ndarray, order: np.ndarray) -> None:
 @lean
 def arrange(lines: Lines, frame: Frame, cells: np.ndarray, order: np.ndarray, advances: np.ndarray) -> None:
     "Move the pens of rows with right-to-left text to their final places. `order` and `advances` are room for a row."
-    texts, spans, step = lines.texts, lines.spans, frame.step or 64
+    texts = lines.texts
+    spans = lines.spans
+    step = frame.step or 64
     for row in range(len(spans)):
         for line in range(lines.counts[row] * texts.has_rtl[row]):
-            start, end, size = spans[row, line, FIRST], spans[row, line, END], texts.sizes[row]
+            start = spans[row, line, FIRST]
+            end = spans[row, line, END]
+            size = texts.sizes[row]
             found, pens, levels = texts.cells[row], lines.pens[row], texts.levels[row]
             x = spans[row, line, EXTENT]
             x += (step - x % step) % step * (frame.step > 0)

@@ -95,7 +95,8 @@ def _stamp_clipped(
     paper: np.ndarray, height: int, width: int, pixels: np.ndarray, box: np.ndarray, left: int, top: int
 ) -> int:
     "Draw a glyph that crosses an edge. Returns how many of its inked pixels fall outside."
-    across, lost = (box[WIDTH] + BLOCK - 1) // BLOCK, 0
+    across = (box[WIDTH] + BLOCK - 1) // BLOCK
+    lost = 0
     for y in range(box[HEIGHT]):
         for x in range(box[WIDTH]):
             value = pixels[box[START] + ((y // TILE * across + x // BLOCK) * TILE + y % TILE) * BLOCK + x % BLOCK]
@@ -109,11 +110,14 @@ def _stamp_clipped(
 @inner
 def _move(paper: np.ndarray, patches: np.ndarray, inked: np.ndarray, bottom: int, right: int) -> None:
     "Fill `patches`, which are `(rows, columns, y, x)`, from `paper`. That has no ink past `bottom` and `right`."
-    (n_rows, n_columns, height, width), stride = patches.shape, paper.shape[1]
+    n_rows, n_columns, height, width = patches.shape
+    stride = paper.shape[1]
     to = np.intp(patches.ctypes.data)
     for row in range(n_rows):
         for column in range(n_columns):
-            top, left, has_ink = row * height, column * width, False
+            top = row * height
+            left = column * width
+            has_ink = False
             if (top < bottom) & (left < right):
                 corner = np.intp(paper.ctypes.data) + top * stride + left
                 for block in range(width // BLOCK):
@@ -121,11 +125,14 @@ def _move(paper: np.ndarray, patches: np.ndarray, inked: np.ndarray, bottom: int
                         has_ink |= _lift(corner + y * stride + block * BLOCK, to + y * width + block * BLOCK)
                 for x in range(width & -BLOCK, width):
                     for y in range(height):
-                        value, paper[top + y, left + x] = paper[top + y, left + x], 255
-                        patches[row, column, y, x], has_ink = value, has_ink | (value != 255)
+                        value = paper[top + y, left + x]
+                        paper[top + y, left + x] = 255
+                        patches[row, column, y, x] = value
+                        has_ink = has_ink | (value != 255)
             else:
                 _whiten(to, height * width)
-            inked[row, column], to = has_ink, to + height * width
+            inked[row, column] = has_ink
+            to = to + height * width
 
 # %% ../../../../nbs/api/rendered/renderer/12_painting.ipynb #d68c156c
 class Painted(NamedTuple):
@@ -146,20 +153,28 @@ def paint(
     sheet: Sheet,
     painted: Painted,  # To fill
 ) -> None:
-    (paper, queue), (patches, inked, faults), spans = sheet, painted, lines.spans
-    height, width, stride = patches.shape[1] * patches.shape[3], patches.shape[2] * patches.shape[4], paper.shape[1]
+    paper, queue = sheet
+    patches, inked, faults = painted
+    spans = lines.spans
+    height = patches.shape[1] * patches.shape[3]
+    width = patches.shape[2] * patches.shape[4]
+    stride = paper.shape[1]
     origin, atlas = np.intp(paper.ctypes.data), np.intp(pixels.ctypes.data)
     for row in range(len(patches)):
         found, pens = lines.texts.cells[row], lines.pens[row]
         bottom = right = lost = missing = n_waiting = np.int64(0)
         for line in range(lines.counts[row]):
-            baseline, indent = baselines[lines.texts.sizes[row], line], spans[row, line, INDENT] + 32
+            baseline = baselines[lines.texts.sizes[row], line]
+            indent = spans[row, line, INDENT] + 32
             for i in range(spans[row, line, FIRST], spans[row, line, END]):
-                cell, pen = found[np.uint64(i)], pens[np.uint64(i)] + indent
+                cell = found[np.uint64(i)]
+                pen = pens[np.uint64(i)] + indent
                 missing += cells[cell, IS_MISSING]
                 for k in range(cells[cell, N_GLYPHS]):
                     n = np.uint64(cells[cell, GLYPH] + k)
-                    left, top, source = pen + placed[n, LEFT] >> 6, baseline - placed[n, TOP], atlas + placed[n, START]
+                    left = pen + placed[n, LEFT] >> 6
+                    top = baseline - placed[n, TOP]
+                    source = atlas + placed[n, START]
                     x_end, y_end = left + placed[n, WIDTH], top + placed[n, HEIGHT]
                     bottom, right = greater(bottom, y_end), greater(right, x_end)
                     if left | top | width - x_end | height - y_end < 0:
@@ -167,11 +182,11 @@ def paint(
                         continue
                     x = left
                     while top < y_end:
-                        queue[np.uint64(n_waiting), 0], queue[np.uint64(n_waiting), 1] = (
-                            origin + top * stride + x,
-                            source,
-                        )
-                        n_waiting, source, x = n_waiting + 1, source + TILE * BLOCK, x + BLOCK
+                        queue[np.uint64(n_waiting), 0] = origin + top * stride + x
+                        queue[np.uint64(n_waiting), 1] = source
+                        n_waiting = n_waiting + 1
+                        source = source + TILE * BLOCK
+                        x = x + BLOCK
                         if x >= x_end:
                             x, top = left, top + TILE
                         if n_waiting == _QUEUE:

@@ -103,7 +103,8 @@ def _find(codes: np.ndarray, start: int, length: int, key: int, tables: Tables) 
     for k in range(-1, length):  # The cell before a piece parts it from the others
         for column in range(cells.shape[1]):
             cells[first + k, column] = 0
-        cells[first + k, CODE], keys[first + k] = codes[start + k] if k >= 0 else -1, key
+        cells[first + k, CODE] = codes[start + k] if k >= 0 else -1
+        keys[first + k] = key
     cells[first, NEXT], cells[first, LENGTH], buckets[bucket] = buckets[bucket], length, first
     tables.n_cells[0] = first + length
     return first
@@ -139,12 +140,16 @@ def _word(
     traits, coverage, i = tables.traits, tables.coverage, start
     style = script = before = np.int64(0)
     while (i < length) & (i - start < _LONGEST):
-        here, fonts, end = traits[codes[i]], coverage[codes[i]], i + 1
+        here = traits[codes[i]]
+        fonts = coverage[codes[i]]
+        end = i + 1
         following = traits[codes[end]] if end < length else 0
-        is_alone, every = (here & (SPACE | NEWLINE) != 0) | (codes[i] == MASK), here
+        is_alone = (here & (SPACE | NEWLINE) != 0) | (codes[i] == MASK)
+        every = here
         if not is_alone and following & (MARK | FLAG) | here & LINKS:
             while (end < length) & (end - i < _LONGEST):  # Take the letter's marks, or the emoji's parts
-                last, part = traits[codes[end - 1]], traits[codes[end]]
+                last = traits[codes[end - 1]]
+                part = traits[codes[end]]
                 is_linked = (last & LINKS != 0) & (last >> SCRIPT_SHIFT == part >> SCRIPT_SHIFT)
                 is_joined = (codes[end - 1] == 0x200D) & (part & PICTURE != 0)
                 if not (part & MARK != 0) | is_linked | is_joined | (last & part & FLAG != 0) & (end == i + 1):
@@ -160,7 +165,10 @@ def _word(
             if is_other | _is_plain(here, following, levels[i]) | may_break & ((own != _KANA) | (script != _KANA)):
                 break
             starts[i] = LETTER + may_break  # Kana are kerned, so they stay together though a line may break there
-        i, before, style, script = end, here, own_style, script or own
+        i = end
+        before = here
+        style = own_style
+        script = script or own
         if is_alone:
             break
     return i - start, (script or (_ARABIC if style & 1 else _LATIN)) << 24 | style, before
@@ -172,23 +180,34 @@ RECENT_BITS = 14
 @lean
 def find_cells(texts: Texts, rows: np.ndarray, tables: Tables) -> None:
     "Fill in the `starts` and `cells` of `rows`. Indices are unsigned, which spares a test for each."
-    traits, recent, one = tables.traits, tables.recent, np.uint64(1)
+    traits = tables.traits
+    recent = tables.recent
+    one = np.uint64(1)
     for row in rows:
         codes, levels, starts, found = texts.codes[row], texts.levels[row], texts.starts[row], texts.cells[row]
         length, favourite, size = texts.lengths[row], texts.fonts[row], texts.sizes[row]
         first = (texts.n_shaped[row] if texts.n_shaped[row] < length else length) - 1
         while first > 0 and codes[first] != 32:  # A text that was shortened has changed only after its last space
             first -= 1
-        i, end, before, is_han = np.uint64(first * (first > 0)), np.uint64(length), np.int64(NEWLINE), np.int64(0)
-        texts.n_shaped[row], style = length, (size << 6 | favourite) << 43
+        i = np.uint64(first * (first > 0))
+        end = np.uint64(length)
+        before = np.int64(NEWLINE)
+        is_han = np.int64(0)
+        texts.n_shaped[row] = length
+        style = (size << 6 | favourite) << 43
         while i < end:
-            code, following = np.uint32(codes[i]), np.uint32(codes[i + one] if i + one < end else 0)
-            here, kind, slot, tag = traits[code], traits[following], one, np.int64(0)
+            code = np.uint32(codes[i])
+            following = np.uint32(codes[i + one] if i + one < end else 0)
+            here = traits[code]
+            kind = traits[following]
+            slot = one
+            tag = np.int64(0)
             starts[i] = LETTER + _may_break(before, here)
             if _is_plain(here, kind, levels[i]):
                 is_han &= (here >> SCRIPT_SHIFT | here & SPACE) == 0
                 second = np.int64(following) * ((kind & PLAIN != 0) & (levels[i] & 1 == 0))
-                tag, before = style | is_han << 42 | np.int64(code) << 21 | second, here
+                tag = style | is_han << 42 | np.int64(code) << 21 | second
+                before = here
                 slot = np.uint64(tag * 0x2545F4914F6CDD1D) >> np.uint64(64 - RECENT_BITS)
                 if recent[slot, 0] == tag:
                     found[i], i = recent[slot, 1], i + one

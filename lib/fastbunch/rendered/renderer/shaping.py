@@ -60,17 +60,19 @@ def _fill(
     first: int,
 ) -> None:
     for i in range(len(numbers)):
-        cell, box, at = shaped[CLUSTER, i], numbers[i], first + i
+        cell = shaped[CLUSTER, i]
+        box = numbers[i]
+        at = first + i
         if (i == 0) | (cell != shaped[CLUSTER, i - 1]):
             cells[cell, GLYPH] = at
             cells[cell, N_GLYPHS] = cells[cell, ADVANCE] = cells[cell, OVER_RIGHT] = 0
-        x, over = cells[cell, ADVANCE] + shaped[X_OFFSET, i], cells[cell, OVER_RIGHT]
-        glyphs[at, START], glyphs[at, WIDTH], glyphs[at, HEIGHT] = (
-            boxes[box, START],
-            boxes[box, WIDTH],
-            boxes[box, HEIGHT],
-        )
-        glyphs[at, LEFT], glyphs[at, TOP] = x + 64 * boxes[box, LEFT], (shaped[Y_OFFSET, i] + 32 >> 6) + boxes[box, TOP]
+        x = cells[cell, ADVANCE] + shaped[X_OFFSET, i]
+        over = cells[cell, OVER_RIGHT]
+        glyphs[at, START] = boxes[box, START]
+        glyphs[at, WIDTH] = boxes[box, WIDTH]
+        glyphs[at, HEIGHT] = boxes[box, HEIGHT]
+        glyphs[at, LEFT] = x + 64 * boxes[box, LEFT]
+        glyphs[at, TOP] = (shaped[Y_OFFSET, i] + 32 >> 6) + boxes[box, TOP]
         if boxes[box, WIDTH]:
             cells[cell, OVER_LEFT] = greater(cells[cell, OVER_LEFT], -64 * ((x + 32 >> 6) + boxes[box, LEFT]))
             over = greater(over, shaped[X_OFFSET, i] + 32 + 64 * (boxes[box, LEFT] + boxes[box, WIDTH]))
@@ -133,9 +135,12 @@ class Shaper:
         if len(type.fonts) > MOST_FONTS:
             raise ValueError(f"At most {MOST_FONTS} fonts can be used together, not {len(type.fonts)}")
         self.type, self.max_bytes = type, max_bytes
-        self.atlas, self.faces = Atlas(), dict[tuple[int, float], Face]()
-        self.traits, self.glyphs = np.zeros(MASK + 1, np.int64), np.empty((0, 5), np.int32)
-        self.cells, self.keys = np.empty((0, 9), np.int32), np.empty(0, np.int64)
+        self.atlas = Atlas()
+        self.faces: dict[tuple[int, float], Face] = {}
+        self.traits = np.zeros(MASK + 1, np.int64)
+        self.glyphs = np.empty((0, 5), np.int32)
+        self.cells = np.empty((0, 9), np.int32)
+        self.keys = np.empty(0, np.int64)
         self.n_cells = self.n_glyphs = 0
         self.firsts = [self.face(number, type.sizes[0]) for number in range(len(type.fonts))]
         self.chain = (1 << type.n_chained) - 1
@@ -145,7 +150,8 @@ class Shaper:
         self.regional = {1 << type.fonts.index(font): region_of_font(font.name) for font in type.regional}
         # By the regional font that a row prefers, or 0 for none; then by code point: the fonts that have it.
         self.coverages = {font: np.zeros(MASK + 1, np.int64) for font in (0, *self.regional)}
-        self.buckets, self.recent = np.zeros(1 << 18, np.int32), np.zeros((1 << RECENT_BITS, 2), np.int64)
+        self.buckets = np.zeros(1 << 18, np.int32)
+        self.recent = np.zeros((1 << RECENT_BITS, 2), np.int64)
 
     def face(self, font: int, size: float) -> Face:
         "One of the fonts at one size."
@@ -155,29 +161,38 @@ class Shaper:
 
     def _fill(self, key: int, places: np.ndarray) -> None:
         "Shape the cells at `places`, which are whole pieces with one key."
-        font, which, script = key >> 1 & 63, key >> 7 & 0xFFFF, (key >> 24).to_bytes(4).decode()
-        size, lift, room = self.type.sizes[which], 0, self.type.rooms[which] if self.type.rooms else None
+        font = key >> 1 & 63
+        which = key >> 7 & 0xFFFF
+        script = (key >> 24).to_bytes(4).decode()
+        size = self.type.sizes[which]
+        lift = 0
+        room = self.type.rooms[which] if self.type.rooms else None
         if room:
             may_shrink = script not in EUROPEAN or sum(room) >= 1.3 * size
             size, lift = fit_to_line(self.type.fonts[font], script, size, room)
             room = Room(room.above - lift, room.below + lift) if may_shrink else None
         for step in range(_STEPS):
-            face, codes = self.face(font, size * (1 - step / 12)), self.cells[:, CODE][places]
+            face = self.face(font, size * (1 - step / 12))
+            codes = self.cells[:, CODE][places]
             shaped = _shaped(face, codes, self.traits, script, key)
-            numbers, first, filled = self.atlas.find(face, shaped[ID]), self.n_glyphs, places[shaped[CLUSTER]]
+            numbers = self.atlas.find(face, shaped[ID])
+            first = self.n_glyphs
+            filled = places[shaped[CLUSTER]]
             if room:
                 tops, bottoms = reach(self.atlas, numbers, shaped)
                 if key & PAIR:  # The second letter is there only for kerning
                     tops, bottoms = (each * (self.cells[filled, LENGTH] > 0) for each in (tops, bottoms))
                 if tops.max(initial=0) > room.above or bottoms.max(initial=0) > room.below:
-                    pieces, most = (codes < 0).cumsum() - 1, round(step * size / 12) * (script not in EUROPEAN)
+                    pieces = (codes < 0).cumsum() - 1
+                    most = round(step * size / 12) * (script not in EUROPEAN)
                     lifts, fits = _lifts(tops, bottoms, pieces[shaped[CLUSTER]], pieces[-1] + 1, room, most)
                     shaped[Y_OFFSET] += 64 * lifts[pieces[shaped[CLUSTER]]]
                     places = places[~fits[pieces]]
                 else:
                     room = None
             shaped[CLUSTER], shaped[Y_OFFSET] = filled, shaped[Y_OFFSET] + 64 * lift
-            self.glyphs, self.n_glyphs = with_room(self.glyphs, first + len(numbers)), first + len(numbers)
+            self.glyphs = with_room(self.glyphs, first + len(numbers))
+            self.n_glyphs = first + len(numbers)
             _fill(shaped, numbers, self.atlas.boxes, self.cells, self.glyphs, first)
             if not (room and len(places)):
                 break
@@ -193,7 +208,10 @@ class Shaper:
 
     def _learn(self, code: int) -> None:
         bits = traits_of(code)
-        needed = [*map(ord, self.mask_letters if code == MASK else " " if bits & (SPACE | NEWLINE) else chr(code))]
+        if code == MASK:
+            needed = [*map(ord, self.mask_letters)]
+        else:
+            needed = [ord(" ") if bits & (SPACE | NEWLINE) else code]
         fonts = sum(all(map(face.shaping.get_nominal_glyph, needed)) << n for n, face in enumerate(self.firsts))
         if fonts & self.fallbacks and bits >> SCRIPT_SHIFT == script_number("Arab"):
             fonts &= ~self.default
@@ -224,7 +242,8 @@ class Shaper:
             for code in set(used[self.traits[used] == 0].tolist()):
                 self._learn(code)
             some[row] = np.bitwise_or.reduce(self.traits[used])
-        (levels, starts), cells = np.zeros((2, *codes.shape), np.uint8), np.empty(codes.shape, np.uint32)
+        levels, starts = np.zeros((2, *codes.shape), np.uint8)
+        cells = np.empty(codes.shape, np.uint32)
         return Texts(codes, lengths, fonts, sizes, levels, starts, cells, 0 * lengths, some & RTL != 0, 0 * lengths)
 
     def shape(self, texts: Texts, rows: np.ndarray) -> None:
@@ -238,7 +257,8 @@ class Shaper:
         try:
             for group, coverage in self._by_coverage(texts, rows):
                 find_cells(texts, group, Tables(self.traits, coverage, *fonts, *arrays))
-            first, self.n_cells = self.n_cells, int(arrays[-1][0])
+            first = self.n_cells
+            self.n_cells = int(arrays[-1][0])
             new = self.keys[first : self.n_cells]
             for key in set(new[self.cells[first : self.n_cells, CODE] < 0].tolist()):
                 self._fill(key, first + np.flatnonzero(new == key))

@@ -42,7 +42,8 @@ class Ending(NamedTuple):
 def _regression(features: np.ndarray, is_last: np.ndarray, penalty: float = 3.0) -> tuple[np.ndarray, float]:
     from sklearn.linear_model import LogisticRegression  # Slow to import
 
-    mean, spread = features.mean(0, np.float64), features.std(0, np.float64) + 0.05
+    mean = features.mean(0, np.float64)
+    spread = features.std(0, np.float64) + 0.05
     fit = LogisticRegression(C=1 / penalty, solver="newton-cholesky", fit_intercept=False)
     weights = fit.fit(np.c_[(features - mean) / spread, np.ones(len(features))], is_last).coef_[0]
     return weights[:-1] / spread, float(weights[-1] - weights[:-1] @ (mean / spread))
@@ -56,7 +57,8 @@ def fit_ending(model: StrokeLSTM, batches: Iterable[Batch], pace: float) -> Endi
         counts.append(c.sum(1).cpu().numpy())
         lengths.append(mask.sum(1).cpu().numpy())
         for row, (n, u) in enumerate(zip(mask.sum(1).long().tolist(), c_mask.sum(1).long().tolist(), strict=True)):
-            is_example, gap = y[row, :n, 2].cpu().numpy() > 0, max(round(pace / 4), 1)
+            is_example = y[row, :n, 2].cpu().numpy() > 0
+            gap = max(round(pace / 4), 1)
             is_example[n - 1 :: -gap][:4] = is_example[row % gap :: 4 * gap] = True
             is_example[max(n - gap, 0) : n - 1] &= y[row, max(n - gap, 0) : n - 1, 2].cpu().numpy() > 0
             features.append(progress(cells[:n, row], phi[:n, row, : u + 1], x[row, :n], c[row, :u])[is_example])

@@ -34,7 +34,9 @@ def baseline(strokes: Strokes, text: str) -> float:
 def place_words(words: list[Strokes], texts: list[str]) -> Strokes:
     "The strokes of `words` on one baseline, from left to right, with a space between them."
     spans = [np.concatenate(word)[:, 0] for word in words]
-    space, left, placed = _SPACE * sum(map(np.ptp, spans)) / sum(map(len, texts)), 0.0, []
+    space = _SPACE * sum(map(np.ptp, spans)) / sum(map(len, texts))
+    left = 0.0
+    placed = []
     for word, text, xs in zip(words, texts, spans, strict=True):
         corner = [xs.min() - left, baseline(word, text)]
         placed += [stroke - corner for stroke in word]
@@ -66,7 +68,8 @@ def stack_lines(lines: list[Strokes]) -> Strokes:
 
 # %% ../../../../nbs/api/strokes/learner/01_placing.ipynb #8736ccf6
 def _cut(item: StrokeItem, texts: list[str], gaps: np.ndarray) -> list[StrokeItem]:
-    strokes, ends = item.to_strokes(), np.sort(np.argsort(-gaps, kind="stable")[: len(texts) - 1])
+    strokes = item.to_strokes()
+    ends = np.sort(np.argsort(-gaps, kind="stable")[: len(texts) - 1])
     if len(ends) < len(texts) - 1 or (gaps[ends] <= 0).any():
         return [item]
     bounds = [0, *(ends + 1).tolist(), len(strokes)]

@@ -56,7 +56,8 @@ class RecognitionLearner(BunchLearner):
         ink: object,  # A `StrokeItem`, a file or a dict, with or without a text; a list of these, or an item list
     ) -> str | list[str]:
         "The text of one sample. For a list, or a file of several samples, the text of each."
-        is_list, loader = isinstance(ink, Sequence | StrokeItemList) and not isinstance(ink, str), self.dls.train
+        is_list = isinstance(ink, Sequence | StrokeItemList) and not isinstance(ink, str)
+        loader = self.dls.train
         sources: Any = ink if is_list else [ink]
         items = [item for each in sources for item in read_samples(each, loader.sizing)]
         texts: list[str] = []
@@ -77,7 +78,8 @@ def recognition_learner(
     "A learner that predicts the text, given the ink."
     if not isinstance(getattr(dls.train, "collator", None), StrokeCollator) or dls.train.target != "text":
         raise ValueError('recognition_learner needs a StrokeBlock with target="text"')
-    model = StrokeCTC(dls.vocab) if model is None else model
+    if model is None:
+        model = StrokeCTC(dls.vocab)
     options: dict[str, Any] = {"loss_func": CTCLoss(), "metrics": [CharacterErrorRate()]}
     if isinstance(model, StrokeCTC):
         if model.vocab != list(dls.vocab):

@@ -56,7 +56,8 @@ class SquaredError(TokenMean):
         return learn.yb[1].sum()
 
     def total(self, learn: Learner) -> Tensor:
-        mixture, (y, mask) = as_mixture(learn.pred), learn.yb
+        mixture = as_mixture(learn.pred)
+        y, mask = learn.yb
         expected = (mixture.means * mixture.logits.softmax(-1).unsqueeze(-2)).sum(-1)
         return ((expected - y[..., :2]).square().sum(-1) * mask).sum()
 
@@ -66,11 +67,13 @@ _FEWEST_ITEMS, _MOST_ITEMS, _MOST_POINTS = 32, 1000, 150_000
 
 def _whole_lines(loader: PlannedDL) -> Iterator[Batch]:
     "Batches of some of the loader's items, neither cut nor augmented."
-    items, whole = loader.lists[0], copy.copy(loader.encoder)
+    items = loader.lists[0]
+    whole = copy.copy(loader.encoder)
     items = items[np.random.default_rng(0).permutation(len(items))[:_MOST_ITEMS]]
     items = items[: max(_FEWEST_ITEMS, int(items.lengths.cumsum().searchsorted(_MOST_POINTS)))]
     whole.max_len = None
-    lines, one_hot = whole.encodes_pack(items, Pass()), OneHotText(len(whole.vocab))
+    lines = whole.encodes_pack(items, Pass())
+    one_hot = OneHotText(len(whole.vocab))
     for rows in np.split(np.argsort(items.lengths, kind="stable"), range(32, len(items), 32)):
         x, ids, c_mask, y, mask = send(tuple(map(torch.from_numpy, lines.padded(rows))), loader.device)
         yield x, one_hot.encodes_tensors({"c": ids, "c_mask": c_mask})["c"], c_mask, y, mask
@@ -85,7 +88,8 @@ class StrokeLearner(BunchLearner):
     _is_loaded = False
 
     def _fitted_ending(self) -> Ending | None:
-        loader, is_trained = self.dls.train, self.n_fits or self._is_loaded
+        loader = self.dls.train
+        is_trained = self.n_fits or self._is_loaded
         if not isinstance(self.model, StrokeLSTM):
             return None
         if is_trained and len(loader.items) >= _FEWEST_ITEMS:
@@ -114,17 +118,20 @@ class StrokeLearner(BunchLearner):
         return item.offsets / np.array([encoder.std, encoder.std, 1], np.float32)
 
     def _primer(self, style: object, by_words: bool) -> tuple[np.ndarray, str]:
-        sources, loader = style if isinstance(style, list | tuple) else [style], self.dls.train
+        sources = style if isinstance(style, list | tuple) else [style]
+        loader = self.dls.train
         parts = [line for each in sources for item in read_samples(each, loader.sizing) for line in lines_in(item)]
-        parts = [word for line in parts for word in words_in(line)] if by_words else parts
+        if by_words:
+            parts = [word for line in parts for word in words_in(line)]
         if not (parts := [part for part in parts if part.text]):
             raise DataError("There is no sample with a text to prime with")
         known = loader.encoder.can_spell(pack_strokes(parts))
         best = parts[max(range(len(parts)), key=lambda i: (known[i], len(parts[i].text)))]
-        return self._encoded(best), best.text + " " * (" " in loader.vocab)
+        return self._encoded(best), best.text + (" " if " " in loader.vocab else "")
 
     def _write_one(self, text: str, primer: tuple[np.ndarray, str], ending: Ending | None, *how: Any) -> Strokes:
-        encoder, (offsets, before) = self.dls.train.encoder, primer
+        encoder = self.dls.train.encoder
+        offsets, before = primer
         ids = encoder.spell(text)
         predict = Predictor(self.model, np.r_[encoder.spell(before), ids], len(encoder.vocab))
         steps = steps_of(predict, offsets, *how)
@@ -149,14 +156,19 @@ class StrokeLearner(BunchLearner):
             raise ValueError(f"bias must be a finite number of at least 0, not {bias!r}")
         for name, value, least in [("width", width, 1), ("seed", seed, 0)]:
             check_count(name, least if value is None else value, least)
-        encoder, rng = self.dls.train.encoder, np.random.default_rng(seed)
+        encoder = self.dls.train.encoder
+        rng = np.random.default_rng(seed)
         lines = split_lines(unicodedata.normalize("NFC", text), width)
         by_words = encoder.tokens == "characters" and " " not in encoder.vocab
-        pieces = [line.split() if by_words else [line] * bool(split_text(line, encoder.tokens)) for line in lines]
+        if by_words:
+            pieces = [line.split() for line in lines]
+        else:
+            pieces = [[line] if split_text(line, encoder.tokens) else [] for line in lines]
         if not any(pieces):
             raise ValueError("There is no text to write")
+        separator = " " if encoder.tokens == "latex" else ""
         with naming(f"Cannot write {text!r}"):
-            encoder.spell((" " * (encoder.tokens == "latex")).join(piece for line in pieces for piece in line))
+            encoder.spell(separator.join(piece for line in pieces for piece in line))
         primer = (np.empty((0, 3)), "") if prime is None else self._primer(prime, by_words)
         ending = self._fitted_ending()
         with self.evaluating():
@@ -175,8 +187,10 @@ class StrokeLearner(BunchLearner):
         "Draw where in its text the model looks at each point of `sample`."
         if not isinstance(self.model, StrokeLSTM):
             raise TypeError(f"show_attention needs a StrokeLSTM, not a {type(self.model).__name__}")
-        item, encoder = ToStrokeItem().encodes(sample), self.dls.train.encoder
-        offsets, text = self._encoded(item), item.text
+        item = ToStrokeItem().encodes(sample)
+        encoder = self.dls.train.encoder
+        offsets = self._encoded(item)
+        text = item.text
         with self.evaluating() as model:
             view = Predictor(model, encoder.spell(text), len(encoder.vocab))
             x = torch.tensor(np.pad(offsets[:-1], [(1, 0), (0, 0)])[None], device=view.device)
@@ -185,7 +199,8 @@ class StrokeLearner(BunchLearner):
 
     def _losses(self, loader: PlannedDL) -> np.ndarray:
         "That of each item. Unlike `get_preds`, this keeps no outputs."
-        losses, n_inp = np.empty(len(loader.items)), loader.n_inp
+        losses = np.empty(len(loader.items))
+        n_inp = loader.n_inp
         with self.evaluating() as model, self.loss_not_reduced():
             for batch in loader:
                 losses[loader.latest_rows().numbers] = self.loss_func(model(*batch[:n_inp]), *batch[n_inp:]).cpu()
@@ -247,6 +262,7 @@ def stroke_learner(
         if dls.train.collator.find(OneHotText) is None:
             raise ValueError("A StrokeLSTM reads one-hot text, so the block needs its OneHotText")
         options |= {"lr": 0.03 * min(1, 64 / model.width) ** 1.5}
-        model = model if list(model.vocab) == list(dls.vocab) else model.with_vocab(dls.vocab)
+        if list(model.vocab) != list(dls.vocab):
+            model = model.with_vocab(dls.vocab)
     callbacks = [*L(learner_options.pop("cbs", None)), *([GradientClip(clip)] if clip else [])]
     return StrokeLearner(dls, model, cbs=callbacks, **options | learner_options)

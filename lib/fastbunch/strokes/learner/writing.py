@@ -81,12 +81,15 @@ def write_to_end(
 ) -> tuple[np.ndarray, bool]:
     "The offsets of a line whose characters have these `paces`, and whether it ran to the cap."
     points, expected = [], paces.sum()
-    best, due, length = -np.inf, 1.2 * expected, None
+    best = -np.inf
+    due = 1.2 * expected
+    length = None
     for n, (point, pen, has_passed) in enumerate(islice(steps, round(pace * (2 * len(paces) + 1))), 1):
         points.append(point)
         if n < 0.6 * expected:
             continue
-        due = min(due, n) if has_passed else due
+        if has_passed:
+            due = min(due, n)
         if (point[2] or pen > _NEAR_LIFT or n > due) and (score := end_score()) > best:
             best, length = score, n
         if best + _IMPATIENCE * max(n - due, 0) / pace > 0:

@@ -61,7 +61,8 @@ class MixtureLoss(nn.Module):
     reduction = "mean"  # `get_preds(with_loss=True)` sets "none", for the mean of each row
 
     def forward(self, output: Tensor, y: Tensor, mask: Tensor) -> Tensor:
-        over, is_real = 1 if self.reduction == "none" else None, mask > 0
+        over = 1 if self.reduction == "none" else None
+        is_real = mask > 0
         losses = point_losses(output[:, : y.shape[1]], y)
         return torch.where(is_real, losses, 0).sum(over) / is_real.sum(over).clamp(min=1)
 
@@ -84,7 +85,8 @@ def draw_point(output: Tensor, bias: float, rng: np.random.Generator) -> np.ndar
     "A random `(dx, dy, pen_up)`, given the output for one point."
     pen, logits, means, log_stds, correlations = (part.numpy() for part in as_mixture(output.cpu()))
     chosen = (logits * (1 + bias) + rng.gumbel(size=len(logits))).argmax()
-    (first, second), correlation = rng.standard_normal(2), correlations[chosen]
+    first, second = rng.standard_normal(2)
+    correlation = correlations[chosen]
     noise = np.array([first, correlation * first + math.sqrt(1 - correlation**2) * second])
     move = means[:, chosen] + np.exp(log_stds[:, chosen] - bias) * noise
     return np.array([*move, rng.logistic() < pen], np.float32)

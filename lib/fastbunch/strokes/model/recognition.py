@@ -36,7 +36,8 @@ class StrokeCTC(nn.Module):
         super().__init__()
         for name, value in {"width": width, "depth": depth, "stride": stride}.items():
             check_count(name, value)
-        self.vocab, self.stride = list(vocab), stride
+        self.vocab = list(vocab)
+        self.stride = stride
         self.frames = nn.Conv1d(3, width, 3 * stride, stride, padding=stride)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(depth))
         gaps = [2 ** (number % 4) for number in range(depth)]
@@ -58,7 +59,8 @@ _IMPOSSIBLE = -80.0  # The log-probability below which no token counts as possib
 
 def _with_enough_frames(scores: Tensor, ids: Tensor) -> Tensor:
     "`scores` `(B, frames, classes)` with the frames of short rows repeated, and then certain blanks."
-    n_frames, is_token = scores.shape[1], ids != IGNORE
+    n_frames = scores.shape[1]
+    is_token = ids != IGNORE
     needed = is_token.sum(1) + (is_token[:, 1:] & (ids[:, 1:] == ids[:, :-1])).sum(1)
     places = torch.arange(max(n_frames, 4 * ids.shape[1]), device=ids.device)  # No row can take more
     is_real = scores[..., 1:].amax(2) > _IMPOSSIBLE
@@ -71,7 +73,8 @@ def _with_enough_frames(scores: Tensor, ids: Tensor) -> Tensor:
 
 def _filled(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     "`scores` `(B, frames, C)` with the tail, as `(B, frames + U, C + 2)`, and the classes `(B, U)` that they spell."
-    n_classes, is_token = scores.shape[2], ids != IGNORE
+    n_classes = scores.shape[2]
+    is_token = ids != IGNORE
     fillers = n_classes + torch.arange(ids.shape[1], device=ids.device) % 2
     tail = scores.new_full([*ids.shape, n_classes + 2], _NEVER)
     tail.scatter_(2, torch.where(is_token, 0, fillers)[..., None], 0)

@@ -48,7 +48,8 @@ class StrokeLSTM(nn.Module):
             check_count(name, value)
         if not pace > 0:
             raise ValueError(f"pace must be above 0, not {pace!r}")
-        self.vocab, self.width = _as_vocab(vocab), width
+        self.vocab = _as_vocab(vocab)
+        self.width = width
         self.window = WindowLSTM(len(self.vocab), width, n_windows, pace)
         self.layers = nn.ModuleList(nn.LSTM(3 + width + len(self.vocab), width) for _ in range(depth - 1))
         self.head = nn.Linear(depth * width, 1 + 6 * n_gaussians)

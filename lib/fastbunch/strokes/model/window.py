@@ -42,17 +42,25 @@ def _places(text: Tensor) -> Tensor:
 
 def _forward(gates: Tensor, text: Tensor, recurrent: Tensor, head: Tensor, bias: Tensor, state: WindowState) -> _Trace:
     "Runs over `gates` `(T, B, 4 * width)`, which it overwrites, with `text` `(B, U + 1, V)` in view."
-    (steps, bs, _), width, k, n_places = gates.shape, state.cell.shape[1], state.kappa.shape[1], text.shape[1]
+    steps, bs, _ = gates.shape
+    width = state.cell.shape[1]
+    k = state.kappa.shape[1]
+    n_places = text.shape[1]
     seen, cell, kappa = (part.expand(steps + 1, -1, -1).clone() for part in state)
-    triples, bumps = bias.expand(steps, bs, -1).clone(), gates.new_empty(steps, bs, k, n_places)
-    phi, places = gates.new_empty(steps, bs, 1, n_places), _places(text)
-    recurrent, head, zero = recurrent.T.contiguous(), head.T.contiguous(), gates.new_zeros(())
+    triples = bias.expand(steps, bs, -1).clone()
+    bumps = gates.new_empty(steps, bs, k, n_places)
+    phi = gates.new_empty(steps, bs, 1, n_places)
+    places = _places(text)
+    recurrent = recurrent.T.contiguous()
+    head = head.T.contiguous()
+    zero = gates.new_zeros(())
     recurrent[:, 3 * width :] *= 2  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four gates
     gates[..., 3 * width :] *= 2
     alphas, betas, moves = triples.split(k, -1)
     views = [gates, *gates.split(width, -1), seen[:-1], *seen[1:].tensor_split([width], -1), cell[1:]]
     views += [triples, alphas.unsqueeze(2), betas.unsqueeze(3), moves.unsqueeze(3), kappa[1:].unsqueeze(3), bumps, phi]
-    old_cell, old_kappa = cell[0], kappa[0].unsqueeze(2)
+    old_cell = cell[0]
+    old_kappa = kappa[0].unsqueeze(2)
     for gate, o, i, f, g, before, h, window, c, triple, alpha, beta, move, centre, bump, weights in zip(
         *views, strict=True
     ):
@@ -69,8 +77,11 @@ def _forward(gates: Tensor, text: Tensor, recurrent: Tensor, head: Tensor, bias:
 # %% ../../../../nbs/api/strokes/model/01_window.ipynb #63be51d3
 def _backward(trace: _Trace, d_seen: Tensor, text: Tensor, recurrent: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
     "The gradients of the gates and of the triples, before their activations. Completes `d_seen` in place."
-    (steps, bs, _), width, k = d_seen.shape, trace.cell.shape[2], trace.kappa.shape[2]
-    (o, i, f, g), squashed = trace.gates.split(width, -1), trace.cell[1:].tanh()
+    steps, bs, _ = d_seen.shape
+    width = trace.cell.shape[2]
+    k = trace.kappa.shape[2]
+    o, i, f, g = trace.gates.split(width, -1)
+    squashed = trace.cell[1:].tanh()
     d_gates = torch.addcmul(trace.gates, trace.gates, trace.gates, value=-1).unflatten(-1, (4, width))
     d_gates[:, :, 3] = 1 - g.square()
     for slope, factor in zip(d_gates.unbind(2), (squashed, g, trace.cell[:-1], i), strict=True):
@@ -84,10 +95,12 @@ def _backward(trace: _Trace, d_seen: Tensor, text: Tensor, recurrent: Tensor, he
     slopes = torch.cat([by_alpha, pull * away, 2 * pull], 2)  # Of phi, by log alpha, log beta and kappa
 
     d_triples = d_seen.new_empty(steps, bs, 3 * k, 1)
-    d_cell, d_kappa = d_seen.new_zeros(bs, 1, width), d_seen.new_zeros(bs, k)
+    d_cell = d_seen.new_zeros(bs, 1, width)
+    d_kappa = d_seen.new_zeros(bs, k)
     views = [d_seen, d_seen[..., :width], d_seen[..., width:, None], slopes, d_triples, d_triples[..., 0]]
     views += [d_triples[:, :, 2 * k :, 0], moves, into_cell, f, d_gates[:, :, 0], d_gates[:, :, 1:], d_gates.flatten(2)]
-    flat_cell, later = d_cell[:, 0], d_seen.new_zeros(bs, 4 * width)
+    flat_cell = d_cell[:, 0]
+    later = d_seen.new_zeros(bs, 4 * width)
     for total, d_h, d_window, slope, column, d_triple, d_move, move, into, forget, d_o, d_rest, d_gate in reversed(
         list(zip(*views, strict=True))
     ):
@@ -116,7 +129,9 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_seen: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         text, recurrent, head, *saved = ctx.saved_tensors
-        trace, width, d_seen = _Trace(*saved), head.shape[1], d_seen.clone(memory_format=torch.contiguous_format)
+        trace = _Trace(*saved)
+        width = head.shape[1]
+        d_seen = d_seen.clone(memory_format=torch.contiguous_format)
         with torch.autocast(text.device.type, enabled=False):
             d_gates, d_triples = _backward(trace, d_seen, text, recurrent, head)
             d_text = torch.einsum("tbu,tbv->buv", trace.phi, d_seen[..., width:]) if ctx.needs_input_grad[1] else None

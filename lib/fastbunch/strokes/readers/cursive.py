@@ -60,13 +60,15 @@ def demo_items(
     "Synthetic cursive: short lines of random letters in the Hershey script font."
     if not letters or not set(letters) <= set(_glyphs()) - {" "}:
         raise ValueError(f"letters must be printable ASCII characters other than the space, not {letters!r}")
-    rng, items = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    items = []
     slants, sizes = rng.uniform(-0.1, 0.1, _N_WRITERS), rng.uniform(0.93, 1.07, _N_WRITERS)
     for number in range(n):
         chars = [letters[index] for index in rng.integers(len(letters), size=rng.integers(2, 7))]
         if len(chars) > 3 and rng.random() < 0.4:
             chars[rng.integers(1, len(chars) - 1)] = " "
-        text, writer = "".join(chars), number % _N_WRITERS
+        text = "".join(chars)
+        writer = number % _N_WRITERS
         hand = sizes[writer] * np.array([[1, 0], [slants[writer], 1]])
         strokes = [stroke @ hand + rng.normal(0, 0.18, stroke.shape) for stroke in cursive(text)]
         items.append(StrokeItem.from_strokes(strokes, text, writer=f"hand {writer}", source=f"synthetic-{number}"))
@@ -102,8 +104,11 @@ def _in_hand(text: str, hand: np.random.Generator, rng: np.random.Generator) -> 
     "The strokes of `text` on a screen. `hand` gives what is the same for all of a writer's words."
     slant, width, loops = hand.uniform([-0.35, 0.8, 0.7], [0.25, 1.25, 1.2])
     unit, pace, noise = hand.uniform([3, 0.9, 0.03], [12, 2.2, 0.12])
-    habit, dots_late = hand.normal(0, 0.35, (2, 2)), hand.random() < 0.5
-    phases, tilt, size = rng.uniform(0, 2 * np.pi, 2), rng.normal(0, 0.02), rng.uniform(0.93, 1.07)
+    habit = hand.normal(0, 0.35, (2, 2))
+    dots_late = hand.random() < 0.5
+    phases = rng.uniform(0, 2 * np.pi, 2)
+    tilt = rng.normal(0, 0.02)
+    size = rng.uniform(0.93, 1.07)
     strokes, reported = cursive(text), []
     for stroke in sorted(strokes, key=lambda each: dots_late and np.ptp(each[:, 1]) < 3):
         along = np.r_[0, np.hypot(*np.diff(stroke, axis=0).T).cumsum()]
@@ -120,7 +125,8 @@ def synthetic_words(n: int, n_writers: int, seed: int) -> Iterator[dict[str, Any
     "`n` samples, as a drawing page would save them. Another seed has other hands."
     rng = np.random.default_rng(seed)
     for number in range(n):
-        text, writer = WORDS[rng.integers(len(WORDS))], number % n_writers
+        text = WORDS[rng.integers(len(WORDS))]
+        writer = number % n_writers
         strokes = _in_hand(text, np.random.default_rng([seed, 1, writer]), rng)
         yield {"text": text, "writer": f"hand {seed}-{writer}", "strokes": strokes}
 

@@ -104,7 +104,8 @@ def _pen_is_last(lines: list[np.ndarray]) -> bool:
 
 
 def _npy(source: Source, report: Report) -> Iterator[Pending]:
-    lines, transcript = _lines_of(parse_npy(source.read())), _side_text(_sentences_of(source), source.context)
+    lines = _lines_of(parse_npy(source.read()))
+    transcript = _side_text(_sentences_of(source), source.context)
     texts = transcript.removesuffix("\n").split("\n") if transcript else []
     while len(texts) > len(lines) and not texts[-1].strip():
         texts.pop()
@@ -217,8 +218,10 @@ def _inkml(root: Element, source: Source, report: Report) -> Iterator[Pending]:
 
 
 def _iam(root: Element, source: Source, needs_transcript: bool) -> Sample:
-    context, strokes = source.context, iam_strokes(root)
-    named, transcript = iam_name(source.name), iam_transcript(source.name, context)
+    context = source.context
+    strokes = iam_strokes(root)
+    named = iam_name(source.name)
+    transcript = iam_transcript(source.name, context)
     if not needs_transcript and not (transcript and is_file(transcript, context)):
         return screen_sample(strokes, None, None, "line")
     if not named or not transcript:

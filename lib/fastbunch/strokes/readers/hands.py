@@ -25,7 +25,9 @@ from .sizing import HEIGHT, Sample, Sizing, measure
 # %% ../../../../nbs/api/strokes/readers/07_hands.ipynb #ea17d19e
 def sized_alone(name: str, sample: Sample | StrokeItem, sizing: Sizing, file: str) -> Record:
     "The record of `sample`, with what `size_hands` will need. A sample that names no writer belongs to `file`."
-    hand, facts, raw = "", [0.0, 0.0, 0.0], np.empty((0, 3), np.float32)
+    hand = ""
+    facts = [0.0, 0.0, 0.0]
+    raw = np.empty((0, 3), np.float32)
     if isinstance(sample, StrokeItem):
         item = sample
     elif sizing == Sizing("none", resample=False):
@@ -34,8 +36,10 @@ def sized_alone(name: str, sample: Sample | StrokeItem, sizing: Sizing, file: st
         size, step = measure(sample)
         item = StrokeItem(sizing.apply(sample.path, size, step), sample.text, writer=sample.writer)
         if (sample.path[:, :2] != sample.path[0, :2]).any():  # A dot has no size
-            hand, facts = sample.writer or file, [size, step * size / HEIGHT, sample.text.isalnum()]
-            raw = offsets_along(sample.path) if sizing.takes_writers_scale(sample) else raw
+            hand = sample.writer or file
+            facts = [size, step * size / HEIGHT, sample.text.isalnum()]
+            if sizing.takes_writers_scale(sample):
+                raw = offsets_along(sample.path)
     return {**record_of(name, item), HAND: keys_of([hand]), MEASURE: np.array([facts]), RAW_OFFSETS: raw}
 
 # %% ../../../../nbs/api/strokes/readers/07_hands.ipynb #f1b32157
@@ -45,10 +49,13 @@ _MOST_RATIO = 10
 def _hand_measures(items: StrokeItemList, report: Report) -> np.ndarray:
     "The size and the step of each item's hand, as `(n, 2)`; zeros for an item that stays as it is."
     hands, facts = (values[starts] for values, starts, _ in map(items.column, (HAND, MEASURE)))
-    own, is_word, waits = facts[:, :2], facts[:, 2] > 0, items.column(RAW_OFFSETS)[2] > 0
+    own = facts[:, :2]
+    is_word = facts[:, 2] > 0
+    waits = items.column(RAW_OFFSETS)[2] > 0
     splits = items.splits
     secrecy = np.select([np.isin(splits, ["", "train"]), splits == "test"], [0, 2], default=1)
-    measures, order = np.zeros((len(items), 2)), np.argsort(hands, kind="stable")
+    measures = np.zeros((len(items), 2))
+    order = np.argsort(hands, kind="stable")
     for rows in np.split(order, np.flatnonzero(hands[order][1:] != hands[order][:-1]) + 1):
         if len(rows) < 2 or not waits[rows].any():
             continue
@@ -69,14 +76,16 @@ def _resized(items: StrokeItemList, measures: np.ndarray, sizing: Sizing) -> Ite
         chunk = take(items._store.columns, items._rows[start : start + 1024])
         alone, raw = (np.split(values, offsets[1:-1]) for values, offsets in (chunk["offsets"], chunk[RAW_OFFSETS]))
         for i, (size, step) in enumerate(measures[start : start + 1024].tolist()):
-            alone[i] = sizing.apply(to_path(raw[i]), size, step) if size else alone[i]
+            if size:
+                alone[i] = sizing.apply(to_path(raw[i]), size, step)
         chunk["offsets"] = Column(np.concatenate(alone), offsets_of(list(map(len, alone))))
         yield {name: column for name, column in chunk.items() if name not in UNSIZED}
 
 
 def size_hands(items: StrokeItemList, sizing: Sizing) -> StrokeItemList:
     "`items` with each hand at one scale. Keys stay as they were, and so does the split. The result is cached."
-    store, report = items._store, Report.from_dict(items.report.to_dict())
+    store = items._store
+    report = Report.from_dict(items.report.to_dict())
     measures = _hand_measures(items, report) if len(store.columns[RAW_OFFSETS].values) else np.zeros(0)
     meta = {name: value for name, value in store.meta.items() if name != "is_unsized"} | {"report": report.to_dict()}
     if not measures.any():

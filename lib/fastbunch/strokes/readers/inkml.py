@@ -154,7 +154,8 @@ def _shown(contexts: _Contexts, drawn: list[Element]) -> Iterator[tuple[Element,
             if {(element, (), ()), key := (element, tuple(first), tuple(last))} & seen:
                 return
             seen.add(key)
-        span, name = slice(first[0] - 1 if first else 0, last[0] if last else None), element.get("traceDataRef")
+        span = slice(first[0] - 1 if first else 0, last[0] if last else None)
+        name = element.get("traceDataRef")
         if element.tag == "trace":
             yield element, span
         elif name:
@@ -173,7 +174,8 @@ def _shown(contexts: _Contexts, drawn: list[Element]) -> Iterator[tuple[Element,
 
 # %% ../../../../nbs/api/strokes/readers/02_inkml.ipynb #df612b1a
 def _columns(form: _Format, points: list[_Point], repair: Repair) -> list[int]:
-    counts, names = sorted({len(point) for point in points}), form.names
+    counts = sorted({len(point) for point in points})
+    names = form.names
     columns = [names.index("X"), names.index("Y")] if {"X", "Y"} <= set(names) else [0, 1]
     if counts[0] < min(form.n_regular or 2, 2):
         raise DataError("a point has only one coordinate")
@@ -220,7 +222,9 @@ class InkML:
     "The samples of one `ink` element."
 
     def __init__(self, root: Element, limits: Limits, repair: Repair) -> None:
-        self.root, self.repair, self.told = root, repair, set[str]()
+        self.root = root
+        self.repair = repair
+        self.told: set[str] = set()
         self.contexts = _Contexts(root, limits, self._note)
         self.declared = {_format(each, root) for each in root.iter("traceFormat")}
 

@@ -25,7 +25,8 @@ from ...core.data.store import Columns, Record, pack
 from ..item import StrokeItem
 
 # %% ../../../../nbs/api/strokes/readers/00_items.ipynb #27a8f534
-_PLACES, _N_WAVES = np.linspace(0, 1, 256), 24
+_PLACES = np.linspace(0, 1, 256)
+_N_WAVES = 24
 _WAVES = (dct(np.eye(len(_PLACES)), axis=0)[1 : _N_WAVES + 1] * np.arange(1, _N_WAVES + 1)[:, None] ** 0.5).T.copy()
 
 
@@ -36,7 +37,9 @@ def _curve(offsets: np.ndarray) -> np.ndarray:
     x = y = along = 0.0
     for i in range(1, len(offsets)):
         dx, dy = np.float64(offsets[i, 0]), np.float64(offsets[i, 1])
-        x, y, along = x + dx, y + dy, along + math.sqrt(dx * dx + dy * dy)
+        x = x + dx
+        y = y + dy
+        along = along + math.sqrt(dx * dx + dy * dy)
         curve[0, i], curve[1, i], curve[2, i] = x, y, along
     return curve * (1 / along) if along else curve
 
@@ -65,7 +68,11 @@ def _misfit(first: np.ndarray, second: np.ndarray) -> float:
     for _ in range(5):
         total, start, sx, sy, tx, ty, square, product = 0.0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
         for i in range(n):
-            x, y, least, near_x, near_y = first[0, i], first[1, i], np.inf, 0.0, 0.0
+            x = first[0, i]
+            y = first[1, i]
+            least = np.inf
+            near_x = 0.0
+            near_y = 0.0
             while start < second.shape[1] - 2 and second[2, start + 1] < first[2, i] - 0.04:
                 start += 1
             for j in range(start, second.shape[1] - 1):  # The segments that are about as far along
@@ -74,10 +81,16 @@ def _misfit(first: np.ndarray, second: np.ndarray) -> float:
                 share = min(max((px * ux + py * uy) / (ux * ux + uy * uy + 1e-30), 0.0), 1.0)
                 gap = (px - share * ux) ** 2 + (py - share * uy) ** 2
                 if gap < least:
-                    least, near_x, near_y = gap, second[0, j] + share * ux, second[1, j] + share * uy
+                    least = gap
+                    near_x = second[0, j] + share * ux
+                    near_y = second[1, j] + share * uy
                 if second[2, j] > first[2, i] + 0.04:
                     break
-            total, sx, sy, tx, ty = total + least**0.5, sx + x, sy + y, tx + near_x, ty + near_y
+            total = total + least**0.5
+            sx = sx + x
+            sy = sy + y
+            tx = tx + near_x
+            ty = ty + near_y
             square, product = square + x * x + y * y, product + x * near_x + y * near_y
         fit[0] = (product - (sx * tx + sy * ty) / n) / (square - (sx * sx + sy * sy) / n)
         fit[1], fit[2] = (tx - fit[0] * sx) / n, (ty - fit[0] * sy) / n
@@ -127,7 +140,8 @@ HAND, MEASURE, RAW_OFFSETS = UNSIZED = "source_hand", "source_measure", "source_
 class StrokeItemList(ItemList[StrokeItem]):
     "Handwriting, packed. Indexing gives a `StrokeItem`."
 
-    kind, vocabulary_fields = "strokes", ("text",)
+    kind = "strokes"
+    vocabulary_fields = ("text",)
 
     @property
     def lengths(self) -> np.ndarray:

@@ -84,7 +84,8 @@ def _stroke(stroke: Any, is_by_axis: bool) -> Any:
 def _listed_strokes(ink: Any, is_by_axis: bool) -> Strokes:
     try:
         if isinstance(ink, Mapping):
-            ink, is_by_axis = zip(ink["x"], ink["y"], strict=True), True
+            ink = zip(ink["x"], ink["y"], strict=True)
+            is_by_axis = True
         strokes = [_stroke(stroke, is_by_axis) for stroke in ink]
     except (TypeError, ValueError, LookupError) as error:
         layout = "[xs, ys] or [xs, ys, times], of equal lengths" if is_by_axis else "a list of (x, y) points"

@@ -82,7 +82,9 @@ def _subset(items: StrokeItemList, is_kept: np.ndarray, report: Report, **change
 def _reviewed(items: StrokeItemList, reviews: list[str], context: ReadContext) -> StrokeItemList:
     if not reviews:
         return items
-    sources, found, report = items.sources, items.report, Report()
+    sources = items.sources
+    found = items.report
+    report = Report()
     named = {*sources, *(entry.source for entry in found.skipped)}
     rejected = rejected_sources(reviews, named, replace(context, report=report))
     report.skipped += [entry for entry in found.skipped if entry.source not in rejected]

@@ -86,7 +86,8 @@ class _Index:
         return [source] if source in self.by_name[_key(os.path.basename(source))] else []
 
     def _file(self, home: str, folder: str, name: str) -> list[str] | None:
-        named, file = self.by_name.get(_key(name), []), re.sub(r"#[\w-]+$", "", name)
+        named = self.by_name.get(_key(name), [])
+        file = re.sub(r"#[\w-]+$", "", name)
         for start in (home, os.path.dirname(home)):
             place = absolute(folder if is_url(folder) else os.path.join(start, os.path.expanduser(folder)))
             if is_file(os.path.join(place, file), self.context):
@@ -99,7 +100,9 @@ class _Index:
 # %% ../../../../nbs/api/strokes/readers/06_review.ipynb #45bbf12d
 def rejected_sources(reviews: Iterable[str], sources: Iterable[str], context: ReadContext) -> set[str]:
     "Those of `sources` that the lists at `reviews` reject. Bad lists and stale ids go to the context's report."
-    index, report, rejected = _Index(sources, context), context.report, set[str]()
+    index = _Index(sources, context)
+    report = context.report
+    rejected: set[str] = set()
     for review in reviews:
         try:
             ids = _read_ids(review, context)
@@ -137,7 +140,8 @@ def reject_strokes(
     if is_url(os.fspath(review)):
         raise ValueError(f"{review}: a review list can only be written to a disk")
     path = Path(review).expanduser().absolute()
-    path = path / REVIEW_NAME if path.is_dir() else path
+    if path.is_dir():
+        path = path / REVIEW_NAME
     context = items.context if isinstance(items, StrokeItemList) else ReadContext()
     with naming(str(path)):
         ids = _read_ids(str(path), context)

@@ -58,8 +58,11 @@ def natural_step(path: np.ndarray) -> float:
     spread, moment, square, first = 0.0, 0.0, 0.0, 0
     for i in range(len(path)):
         if i > first:  # The integrals of y and of its square along the stroke
-            length, a, b = along[i] - along[i - 1], path[i - 1, 1] - path[first, 1], path[i, 1] - path[first, 1]
-            moment, square = moment + length * (a + b) / 2, square + length * (a * a + a * b + b * b) / 3
+            length = along[i] - along[i - 1]
+            a = path[i - 1, 1] - path[first, 1]
+            b = path[i, 1] - path[first, 1]
+            moment = moment + length * (a + b) / 2
+            square = square + length * (a * a + a * b + b * b) / 3
         if path[i, 2]:
             spread += max(square - moment * moment / along[i], 0.0) if along[i] else 0.0
             moment, square, first = 0.0, 0.0, i + 1
@@ -91,7 +94,8 @@ class Sizing:
         "The offsets of `path` under a `Measure`."
         factor = HEIGHT / size
         if self.scale != "none":
-            path, factor = path * [factor, factor, 1], 1.0
+            path = path * [factor, factor, 1]
+            factor = 1.0
         return offsets_along(resample(path, step / factor) if self.resample else path)
 
     def takes_writers_scale(self, sample: Sample) -> bool:

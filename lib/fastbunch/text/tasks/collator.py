@@ -130,7 +130,8 @@ class TokensCollator(TextCollator, TaggingCollator):
         return Split.PAIR if are_pairs and self.role is Role.INPUT else None
 
     def adapt(self, items: TextItemList) -> None:
-        tokens, predicts_next = self.tokens_of(items), self.task is Task.NEXT_TOKEN
+        tokens = self.tokens_of(items)
+        predicts_next = self.task is Task.NEXT_TOKEN
         if self.isolate and not (predicts_next and not tokens.are_rows):
             raise ValueError("isolate=True keeps packed documents apart, but here each has its own row")
         if (predicts_next or self.role is Role.TARGET) and tokens.vocabulary.end_id is None:
@@ -166,7 +167,8 @@ class TokensCollator(TextCollator, TaggingCollator):
         return -(-(n_values + n_items * n_added(vocabulary_of(self.tokenizer))) // self.block_size)
 
     def plan(self, items: Any, rng: np.random.Generator) -> Plan:
-        room, order = self._room(items), np.arange(len(items))
+        room = self._room(items)
+        order = np.arange(len(items))
         if not self.alone:
             return deal(self, len(items), rng, items.lengths.clip(max=room))
         if self.tagging:
@@ -183,7 +185,8 @@ class TokensCollator(TextCollator, TaggingCollator):
 
     def prepare(self, pack: Any, plan: Plan) -> ItemRows | NextTokenRows:
         "The rows of its own plan. Under any other, each item has only its first."
-        room, tables = self._room(pack), plan.tables if isinstance(plan, WindowPlan) else None
+        room = self._room(pack)
+        tables = plan.tables if isinstance(plan, WindowPlan) else None
         if not self.alone:
             return PairRows(pack, room) if self.has_pairs else ItemRows(pack, room, self._suffix(pack))
         if self.tagging:
@@ -203,8 +206,10 @@ class TokensCollator(TextCollator, TaggingCollator):
     # For transformers' `Trainer`
 
     def keywords(self, batch: Batch, network: Network) -> Keywords:
-        n_inputs, task = len(self.fields().inputs), self.task
-        inputs, targets = batch[:n_inputs], [each.as_subclass(Tensor) for each in batch[n_inputs:]]
+        n_inputs = len(self.fields().inputs)
+        task = self.task
+        inputs = batch[:n_inputs]
+        targets = [each.as_subclass(Tensor) for each in batch[n_inputs:]]
         if not targets:
             return for_encoder(network, *inputs)
         labels = targets[0]
@@ -230,7 +235,8 @@ class TokensCollator(TextCollator, TaggingCollator):
     def decode_row(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[TextItem, ...]:
         if self.role is Role.TARGET:
             return (self._decode_target(targets[0]),)
-        ids, places = inputs[0], np.flatnonzero(inputs[1])
+        ids = inputs[0]
+        places = np.flatnonzero(inputs[1])
         if not self.tagging:
             return self._text_of(ids[places]), *(self._text_of(each[places]) for each in targets)
         vocabulary = vocabulary_of(self.tokenizer)

@@ -48,6 +48,7 @@ def padded_left(ids: Tensor, attention: Tensor) -> tuple[Tensor, Tensor]:
 def for_continuation(network: Network, ids: Tensor, attention: Tensor, labels: Tensor) -> Keywords:
     "For a causal model that reads `ids` and then `labels`."
     ids, attention = padded_left(ids, attention)
-    ids, attention = torch.cat([ids, labels.clamp(min=0)], 1), torch.cat([attention, (labels != IGNORE).long()], 1)
+    ids = torch.cat([ids, labels.clamp(min=0)], 1)
+    attention = torch.cat([attention, (labels != IGNORE).long()], 1)
     positions = (attention.cumsum(1) - 1).clamp(min=0) + first_position(network)
     return for_next_tokens(network, ids, attention) | {"position_ids": positions}

@@ -53,7 +53,8 @@ class TextLearner(BunchLearner):
         chances, labels = self.get_preds(dl=loader)
         chances = chances[labels != IGNORE]
         numbers = chances.argmax(-1)
-        return (loader.lists[0][0],) * with_input + (loader.named_tags(numbers.numpy()), numbers, chances)
+        result = loader.named_tags(numbers.numpy()), numbers, chances
+        return (loader.lists[0][0], *result) if with_input else result
 
     def _prompt(self, text: object, max_new_tokens: int) -> Tensor:
         "One row of ids. A causal model reads as much of the end of `text` as leaves it room to write."
@@ -82,7 +83,8 @@ class TextLearner(BunchLearner):
         if max_new_tokens is None:
             max_new_tokens = getattr(self.model, "max_new_tokens", _NEW_TOKENS)
         check_count("max_new_tokens", max_new_tokens)
-        ids, tokenizer = self._prompt(text, max_new_tokens), self.dls.tokenizer
+        ids = self._prompt(text, max_new_tokens)
+        tokenizer = self.dls.tokenizer
         with self.evaluating(), nullcontext() if seed is None else seeded_globals(seed, device=ids.device):
             rows = self.model.generate(ids, torch.ones_like(ids), max_new_tokens, **options).tolist()
         if self.dls.task is Task.SECOND_TEXT:
@@ -100,7 +102,8 @@ class TextLearner(BunchLearner):
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 4, shuffle: bool = True, **options: Any
     ) -> None:
         "Draw the targets of `max_n` rows beside the predictions. Only those rows go through the model."
-        dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        if dl is None:
+            dl = self.dls[ds_idx].new(shuffle=shuffle)
         super().show_results(dl=dl.new(bs=max_n), max_n=max_n, **options)
 
 # %% ../../../../nbs/api/text/tasks/06_learner.ipynb #da6fa878
@@ -155,7 +158,7 @@ def _scoring(loader: PlannedDL) -> dict[str, Any]:
     if loader.task is Task.TAGS:
         return {"loss_func": TagLoss(), "metrics": [TokenAccuracy()] + [EntityF1()] * mark_entities(loader.vocab)}
     if loader.task in (Task.NEXT_TOKEN, Task.SECOND_TEXT):
-        return {"loss_func": TokenLoss(), "metrics": [Perplexity()] * (loader.task is Task.NEXT_TOKEN)}
+        return {"loss_func": TokenLoss(), "metrics": ([Perplexity()] if loader.task is Task.NEXT_TOKEN else [])}
     metrics = {Task.CATEGORY: TokenAccuracy, Task.CATEGORIES: LabelF1, Task.NUMBERS: Correlation}
     return {"metrics": metrics[loader.task]()}
 
@@ -174,7 +177,8 @@ def text_learner(
         )
     if not isinstance(model, str | os.PathLike | nn.Module | None):
         raise TypeError(f"model must be a hub name, a folder or a module, not a {type(model).__name__}")
-    options, callbacks = _scoring(loader), list(L(learner_options.pop("cbs", None)))
+    options = _scoring(loader)
+    callbacks = list(L(learner_options.pop("cbs", None)))
     network = small_network(loader) if model is None else getattr(model, "network", model)
     if not isinstance(network, nn.Module) or hasattr(network, "base_model_prefix"):
         model = _wrapped(network_for(network, loader), dls)

@@ -31,14 +31,16 @@ class TextModel(nn.Module):
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         "The lower layers with the embeddings, the upper layers, and the head, as a `splitter` for fastai."
-        head, layered, upper = set(self._head()), set[nn.Parameter](), set[nn.Parameter]()
+        head = set(self._head())
+        layered: set[nn.Parameter] = set()
+        upper: set[nn.Parameter] = set()
         for stack in self.network.modules():
             if isinstance(stack, nn.ModuleList) and layered.isdisjoint(stack.parameters()):  # Not one inside a layer
                 layered.update(stack.parameters())
                 upper.update(each for layer in list(stack)[len(stack) // 2 :] for each in layer.parameters())
-        groups: list[list[nn.Parameter]] = [[], [], []]
-        for each in self.parameters():
-            groups[2 if each in head else 1 if each in upper else 0].append(each)
+        upper -= head
+        lower = set(self.parameters()) - upper - head
+        groups = [[each for each in self.parameters() if each in chosen] for chosen in (lower, upper, head)]
         return [group for group in groups if group]
 
 # %% ../../../../nbs/api/text/tasks/05_models.ipynb #21f21c2e
@@ -58,7 +60,8 @@ class Writer(TextModel):
 
     def generate(self, ids: Tensor, attention: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
         "The new ids after each row, as many as there is room for. A row that ends early repeats its end token."
-        network, limit = self.network, context_length(self.network)
+        network = self.network
+        limit = context_length(self.network)
         n_given = 1 if network.config.is_encoder_decoder else ids.shape[1]  # A decoder starts from one token
         if not network.config.is_encoder_decoder:
             ids, attention = padded_left(ids, attention)

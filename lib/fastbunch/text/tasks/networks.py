@@ -101,7 +101,8 @@ def _loaded(name: FilePath, loader: PlannedDL) -> Network:
 
     with loading("model", name) as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    auto_class, options = _auto_class(loader.task, config), _label_options(loader)
+    auto_class = _auto_class(loader.task, config)
+    options = _label_options(loader)
     if auto_class == "AutoModelForCausalLM" and hasattr(config, "is_decoder"):
         options["is_decoder"] = True
     network, _ = load_pretrained(auto_class, name, _is_of_head, ignore_mismatched_sizes=True, **options)
@@ -113,7 +114,8 @@ def _has_head(network: Network, loader: PlannedDL) -> bool:
     "Whether `network` serves as it is. So does one of a class that transformers does not know."
     import transformers
 
-    config, names = network.config, label_names(loader)
+    config = network.config
+    names = label_names(loader)
     auto_class = _auto_class(loader.task, config)
     classes = getattr(transformers, auto_class)._model_mapping
     if type(config) in classes and not isinstance(network, classes[type(config)]):

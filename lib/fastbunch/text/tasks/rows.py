@@ -72,7 +72,8 @@ class PairRows(ItemRows):
 
     def __init__(self, tokens: SplitTokens, room: int) -> None:
         super().__init__(tokens, room, tokens.suffix)
-        n_middle, second_start = len(tokens.vocabulary.middle), tokens.firsts[tokens.part_starts + 2]
+        n_middle = len(tokens.vocabulary.middle)
+        second_start = tokens.firsts[tokens.part_starts + 2]
         first, second, room = second_start - n_middle, tokens.lengths - second_start, room - n_middle
         share = np.where(first > second, room - room // 2, room // 2)
         first = np.minimum(first, np.maximum(share, room - second))
@@ -100,9 +101,11 @@ class WordWindows(NamedTuple):
 def _word_windows(
     firsts: np.ndarray, part_starts: np.ndarray, part_counts: np.ndarray, lengths: np.ndarray, room: int
 ) -> np.ndarray:
-    windows, n = np.empty((part_counts.sum() + len(lengths), 5), np.int64), 0
+    windows = np.empty((part_counts.sum() + len(lengths), 5), np.int64)
+    n = 0
     for slot in range(len(lengths)):
-        own, length = firsts[part_starts[slot] : part_starts[slot] + part_counts[slot]], lengths[slot]
+        own = firsts[part_starts[slot] : part_starts[slot] + part_counts[slot]]
+        length = lengths[slot]
         word, offset = 0, 0
         while length - offset > room and word + 1 < len(own):
             end = max(int(np.searchsorted(own, offset + room, side="right")) - 1, word + 1)
@@ -170,8 +173,10 @@ def _next_tokens(
     documents: Documents, sizes: np.ndarray, pieces: Pieces, numbers: np.ndarray, width: int, special: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
     "Ids, attention, positions and labels `(len(numbers), width)`, and a slot with an unknown id, or -1."
-    (stored, starts, lengths, n_ids), (start_id, end_id, pad_id) = documents, special
-    shape, bad_slot = (len(numbers), width), -1
+    stored, starts, lengths, n_ids = documents
+    start_id, end_id, pad_id = special
+    shape = (len(numbers), width)
+    bad_slot = -1
     ids, attention, labels = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(shape, np.int64)
     positions = np.zeros(shape, np.int16)
     n_opening = 1 if start_id >= 0 else 0
@@ -180,8 +185,10 @@ def _next_tokens(
         filled = 0
         for piece in range(pieces.bounds[numbers[row]], pieces.bounds[numbers[row] + 1]):
             slot, offset = pieces.slots[piece], pieces.offsets[piece]
-            count, at = min(sizes[slot] - offset, width - filled), max(n_opening - offset, 0)
-            first, end = max(offset - n_opening, 0), offset - n_opening + count + 1
+            count = min(sizes[slot] - offset, width - filled)
+            at = max(n_opening - offset, 0)
+            first = max(offset - n_opening, 0)
+            end = offset - n_opening + count + 1
             text = stored[starts[slot] + first : starts[slot] + min(end, lengths[slot])]
             run[0] = start_id
             if not copy_ids(text, run[at:], n_ids):
@@ -191,7 +198,9 @@ def _next_tokens(
                 run[at + len(text)] = end_id
             read, predicted, own = ids[row, filled:], labels[row, filled:], positions[row, filled:]
             for i in range(count):
-                read[i], predicted[i], own[i] = run[i], run[i + 1], i
+                read[i] = run[i]
+                predicted[i] = run[i + 1]
+                own[i] = i
             filled += count
         ids[row, filled:], labels[row, filled:] = pad_id, IGNORE
         attention[row, :filled], attention[row, filled:] = 1, 0
@@ -203,13 +212,11 @@ class NextTokenRows:
 
     def __init__(self, tokens: Tokens, pieces: Pieces, block_size: int, *, packed: bool, isolate: bool) -> None:
         vocabulary = tokens.vocabulary
-        self.tokens, self.pieces, self.block_size, self.packed, self.isolate = (
-            tokens,
-            pieces,
-            block_size,
-            packed,
-            isolate,
-        )
+        self.tokens = tokens
+        self.pieces = pieces
+        self.block_size = block_size
+        self.packed = packed
+        self.isolate = isolate
         self.documents = Documents(tokens.ids, tokens.starts, tokens.lengths, vocabulary.size)
         self.sizes = stream_sizes(tokens)
         start, end = (IGNORE, IGNORE) if tokens.are_rows else (vocabulary.start_id, vocabulary.end_id)

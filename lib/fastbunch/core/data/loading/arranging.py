@@ -41,7 +41,8 @@ def own_copies(transform: BlockTransform, collators: Collators) -> list[BlockTra
                 copies[0].places = *(copies[0].places or ()), place
                 continue
             copies.append(copy.copy(own))
-            copies[-1].places, copies[-1].is_own = (place,), True
+            copies[-1].places = (place,)
+            copies[-1].is_own = True
     return copies
 
 
@@ -86,7 +87,8 @@ def arranged(item_tfms: Sequence[Any], batch_tfms: Sequence[Any]) -> tuple[list[
 
 # %% ../../../../../nbs/api/core/data/loading/07_arranging.ipynb #c2d884dd
 def _taught(transform: BlockTransform, hook: str, lists: Mapping[int, ItemList], collators: Collators) -> list[Any]:
-    places, copies = places_of(transform, collators), []
+    places = places_of(transform, collators)
+    copies = []
     for own_places in [places] if transform.is_joint and places else [[place] for place in places]:
         copies.append(learner := copy.copy(transform))
         if len(lists.get(own_places[0], ())):  # A test set has no items for a target

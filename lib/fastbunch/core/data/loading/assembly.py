@@ -82,8 +82,9 @@ class Assembly:
         if self.blocks.takes_labels:
             item_tfms.append(AddLabels(self.collators[0]))
         self._use(item_tfms, with_own_copies(batch_tfms, blocks, self.collators), "adapt")
-        for place, collator in self.collators.items() if len(self.dataset) else ():
-            collator.adapt(self.lists[place])
+        if len(self.dataset):
+            for place, collator in self.collators.items():
+                collator.adapt(self.lists[place])
 
     def inherit(self, parent: "Assembly", item_tfms: list[Any], batch_tfms: list[Any]) -> None:
         "Take up the transforms of `parent`. Others, as for `tta`, take the place of the user's and not of the blocks'."
@@ -131,7 +132,8 @@ class Assembly:
         "That of the first `n` items."
         if self._batcher is not None and self._batcher.n_items == n:
             return self._batcher
-        layout, columns = self.layout, self.blocks.changing_columns(self.dataset)
+        layout = self.layout
+        columns = self.blocks.changing_columns(self.dataset)
         for transform in self.batch_tfms:
             if isinstance(transform, TensorTransform):
                 transform.positions = [layout.positions(place) for place in places_of(transform, self.collators)]

@@ -129,10 +129,11 @@ class Batcher:
             kept.append(number)
             samples.append(sample)
         results: Packs = {place: [sample[number] for sample in samples] for number, place in enumerate(self.places)}
-        for place, packer in packers.items() if kept else ():
-            results[place] = (
-                packer.pack_outputs(results[place]) if packer else handed[place].taken_back(kept, results[place])
-            )
+        if kept:
+            for place, packer in packers.items():
+                results[place] = (
+                    packer.pack_outputs(results[place]) if packer else handed[place].taken_back(kept, results[place])
+                )
         return kept, results
 
     def _through_users_code(self, indices: np.ndarray, lists: Packs, run: Pass) -> tuple[np.ndarray, Packs]:
@@ -197,7 +198,8 @@ class Batcher:
         if not (self.n_items and self.collators):
             return Planned(run, ItemPlan(np.arange(self.n_items), run.global_bs), {}, None, [])
         kept, packs, transforms = self._split(run)
-        stages, first = _by_stage(transforms), self.collators[self.first]
+        stages = _by_stage(transforms)
+        first = self.collators[self.first]
         packs = self._apply(stages[Stage.SPLIT], packs, run)
         if (drawn := self._draw(packs[self.first], run)) is not None:
             packs = {place: pack[drawn] for place, pack in packs.items()}
@@ -229,7 +231,8 @@ class Batcher:
         return tuple(batch)
 
     def _single_batch(self, indices: np.ndarray, packs: Packs, remaining: Sequence[Any], run: Pass) -> Batch:
-        own, plan = {place: packs[place] for place in self.collators}, ItemPlan(np.arange(len(indices)), len(indices))
+        own = {place: packs[place] for place in self.collators}
+        plan = ItemPlan(np.arange(len(indices)), len(indices))
         return self._joined(self.prepare(Planned(run, plan, own, indices, list(remaining))), plan.rows(0), packs)
 
     def collated(self, samples: Sequence[Batch], run: Pass) -> Batch:
@@ -256,7 +259,8 @@ class Batcher:
             return None
         if epochs and len(self.labels) == len(self.stock_places) and (self.is_fast or not self.rows_are_items):
             return self._joined(epochs, rows, None)
-        run, indices = replace(planned.run, salt=(*planned.run.salt, step, planned.run.rank)), planned.indices(rows)
+        run = replace(planned.run, salt=(*planned.run.salt, step, planned.run.rank))
+        indices = planned.indices(rows)
         lists = {place: items[indices] for place, items in self.lists.items()}
         with seeded_globals(*run.entropy(Stream.BATCH)):
             kept, packs = self._through_users_code(indices, lists, run)

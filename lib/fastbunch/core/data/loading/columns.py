@@ -100,7 +100,8 @@ class AddLabels(ItemTransform):
 
 class _LabelledItems(Sequence[Any]):
     def __init__(self, dataset: Datasets, collator: Collator) -> None:
-        self.dataset, self.add_labels = dataset, AddLabels(collator)
+        self.dataset = dataset
+        self.add_labels = AddLabels(collator)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -132,7 +133,8 @@ class KeptLabels:
     "The labels of `column` as one array, which fills up as they are asked for."
 
     def __init__(self, column: TfmdLists) -> None:
-        self.column, self.is_known = column, np.zeros(len(column), bool)
+        self.column = column
+        self.is_known = np.zeros(len(column), bool)
         self.values: Any = None
         self.firsts: np.ndarray | None = None
 
@@ -195,8 +197,9 @@ class Blocks:
                 raise TypeError(f"{name} is settled when the training loader is made, so give it to the block")
             for collator in takers:
                 setattr(collator, name, value)
-        for collator in copies.values() if options else ():
-            collator.check()
+        if options:
+            for collator in copies.values():
+                collator.check()
         return replace(self, by_place=self.by_place | copies)
 
     def columns(self, dataset: Datasets) -> dict[int, Sequence[Any]]:

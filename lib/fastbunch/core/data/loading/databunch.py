@@ -75,7 +75,8 @@ class DataBunch(DataLoaders):
         known = for_reader | for_block | option_names(block.collator_type) | option_names(PlannedDL)
         refuse_unknown(options, known | option_names(cls.from_source) | OTHER_OPTIONS)
 
-        items, second = cls.reader(source, **reading), None
+        items = cls.reader(source, **reading)
+        second = None
         if valid is source and isinstance(source, ItemList):  # This is how people check that a model can overfit
             warnings.warn("valid is the list that is trained on, so its figures say nothing of new data", stacklevel=2)
             group_similar = False

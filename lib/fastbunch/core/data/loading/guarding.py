@@ -74,7 +74,8 @@ def _guarded(dataset: Datasets, items: ItemList, splits: Any, choices: dict[str,
     marks = marks_of(dataset.items)
     held = np.concatenate([np.empty(0, np.int64), *others])
     if not choices.get("pool_splits"):
-        train, held = without_marked(train, marks), np.r_[held, np.flatnonzero(held_out(marks))]
+        train = without_marked(train, marks)
+        held = np.r_[held, np.flatnonzero(held_out(marks))]
     if choices.get("group_similar", True) and len(held):
         usual = None if choices.get("groups") is False else items.default_groups()
         links = [similar_sets(items)] if usual is None else [similar_sets(items), keys_of(usual)]
@@ -113,7 +114,8 @@ class GuardedLoaders:
             _set_splits(self.dataset, declared)
 
     def __call__(self, *args: Any, **given: Any) -> DataLoaders:
-        dataset, options = self.dataset, dict(given)
+        dataset = self.dataset
+        options = dict(given)
         options["dl_type"] = _loader_type(options.get("dl_type"), dataset._dl_type)
         choices = take_options(options, ["pool_splits", "group_similar", "groups"])
         if not issubclass(options["dl_type"], PlannedDL) or not len(dataset):
@@ -121,11 +123,13 @@ class GuardedLoaders:
         if isinstance(dataset.items, ItemList) and dataset.items.stream:
             return self._streaming(args, options, choices)
         lists = Blocks.of(dataset, options).make_lists(dataset)
-        declared, sides = dataset.splits, [np.arange(len(dataset))[side] for side in dataset.splits]
+        declared = dataset.splits
+        sides = [np.arange(len(dataset))[side] for side in dataset.splits]
         each_loader = [dict(each) for each in options.pop("dl_kwargs", None) or [{} for _ in sides]]
         if (items := _most_telling(dataset, lists)) is not None:
             with items.deriving_on(options.get("executor")):
-                first, sides = sides[0], _guarded(dataset, items, self.splits, choices)
+                first = sides[0]
+                sides = _guarded(dataset, items, self.splits, choices)
             for own in (options, each_loader[0]):
                 if own.get("wgts") is not None:  # They were given for the training items as they were
                     weights = np.full(len(dataset), np.mean(own["wgts"]))

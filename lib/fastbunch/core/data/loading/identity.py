@@ -42,8 +42,9 @@ def _facts(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
         vocab = sorted(value.get_vocab().items())
         yield name, f"{len(vocab):,} tokens with {_digest(repr(vocab).encode())}"
         rules = json.loads(value.backend_tokenizer.to_str()) if hasattr(value, "backend_tokenizer") else {}
-        for part in ("normalizer", "pre_tokenizer", "model", "post_processor") if rules else ():
-            yield f"{name}.{part}", _digest(json.dumps(rules[part], sort_keys=True).encode())
+        if rules:
+            for part in ("normalizer", "pre_tokenizer", "model", "post_processor"):
+                yield f"{name}.{part}", _digest(json.dumps(rules[part], sort_keys=True).encode())
     elif isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value)):
         yield name, os.path.basename(value)
     elif isinstance(value, float):
@@ -61,8 +62,9 @@ def _facts(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
     else:
         yield name, getattr(value, "__name__", type(value).__name__)
         kept = getattr(value, "__dict__", {})
-        for key in sorted(option_names(type(value)).intersection(kept)) if depth else ():
-            yield from _facts(f"{name}.{key}", kept[key], depth - 1)
+        if depth:
+            for key in sorted(option_names(type(value)).intersection(kept)):
+                yield from _facts(f"{name}.{key}", kept[key], depth - 1)
 
 
 def facts_of(options: Mapping[str, Any]) -> Facts:

@@ -66,7 +66,8 @@ class Layout:
         inputs: list[Any] = []
         targets: list[Any] = []
         for place in dict.fromkeys(places):
-            block, n_own = self.blocks[place], places[: self.n_inputs].count(place)
+            block = self.blocks[place]
+            n_own = places[: self.n_inputs].count(place)
             if isinstance(block, Collator):
                 arrays = [part.as_subclass(Tensor).numpy() for owner, part in owned if owner == place]
                 decoded = block.decode_row(arrays[:n_own], arrays[n_own:])

@@ -133,7 +133,8 @@ class PlannedDL(TfmdDL):
                 self.assembly.declare(item_tfms, batch_tfms, are_complete)
             else:
                 self.assembly.inherit(parent.assembly, item_tfms, batch_tfms)
-                self.epoch, self._n_added_inputs = parent.epoch if self.training else 0, parent._n_added_inputs
+                self.epoch = parent.epoch if self.training else 0
+                self._n_added_inputs = parent._n_added_inputs
             if is_new_data and len(dataset):
                 is_kept = self.assembly.admit(None if parent is None else parent.assembly)
                 self.dataset, self.wgts = self.assembly.dataset, None if self.wgts is None else self.wgts[is_kept]
@@ -142,8 +143,9 @@ class PlannedDL(TfmdDL):
             self.after_batch = Pipeline(self.assembly.batch_tfms, dataset.split_idx)
             if self.n and (parent is None or executor):
                 self.batcher.warm_up(self._next_pass())
-        for pipeline in (self.after_item, self.before_batch, self.after_batch) if do_setup else ():
-            self._set_up(pipeline)
+        if do_setup:
+            for pipeline in (self.after_item, self.before_batch, self.after_batch):
+                self._set_up(pipeline)
         self._refuse_unused_hooks()
         if self.n and (parent is None or transforms["after_batch"] is not parent.after_batch):
             self._try_transforms()
@@ -402,7 +404,8 @@ class PlannedDL(TfmdDL):
 
     def _built(self, build: Callable[[int], Batch | None], steps: range) -> Iterator[Batch | None]:
         "The batches of `steps`, from workers, from threads, or as they are asked for."
-        device, num_workers = torch.device(self.device or "cpu"), self.fake_l.num_workers
+        device = torch.device(self.device or "cpu")
+        num_workers = self.fake_l.num_workers
         wants_thread = device.type != "cpu" or self.num_threads > 1 if self.prefetch is None else self.prefetch
         # A user's code runs under seeded global generators, which a thread would share with the model.
         if wants_thread and not num_workers and self.is_fast and not self.batcher.stock_places:
@@ -419,11 +422,14 @@ class PlannedDL(TfmdDL):
         self.before_iter()
         self._refuse_unused_hooks()
         planned = self._planned()
-        run, steps = planned.run, range(self.start_step, len(planned.plan))
+        run = planned.run
+        steps = range(self.start_step, len(planned.plan))
         build = self._builder(planned) if steps else None
         if advance:
             self.seek(self.epoch + self.training)
-        batches = (self._built(build, steps) if advance else map(build, steps)) if build else iter(())
+        batches: Iterator[Any] = iter(())
+        if build:
+            batches = self._built(build, steps) if advance else map(build, steps)
         device, split_idx = self.device, self.dataset.split_idx
         transforms = [each for each in self.after_batch.fs if each.name != "noop"]
         is_random = any(getattr(each, "is_random", True) and each.split_idx in (None, split_idx) for each in transforms)
@@ -446,7 +452,9 @@ class PlannedDL(TfmdDL):
             self.seconds_waited += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
-        self._latest, self._sent, self._running_at = (), (), None if advance else self._running_at
+        self._latest = self._sent = ()
+        if advance:
+            self._running_at = None
         self.after_iter()
 
     def __iter__(self) -> Iterator[Batch]:
@@ -542,7 +550,9 @@ class PlannedDL(TfmdDL):
 
     def decode_batch(self, b: Batch, max_n: int = 9, full: bool = True) -> L:
         "For each row: what its inputs stand for, filled up with None to `n_inp` parts, and then its targets."
-        layout, n_inp, decoded = self.layout, self.n_inp, L()
+        layout = self.layout
+        n_inp = self.n_inp
+        decoded = L()
         item_tfms = Pipeline([each for each in self.after_item.fs if is_foreign(each)], self.dataset.split_idx)
         for row in islice(zip(*self.decode(b), strict=True), max_n):
             (first, *others), targets = layout.decode_row(row, item_tfms, full)
@@ -566,7 +576,8 @@ class PlannedDL(TfmdDL):
         if b is None and unique:
             with seeded_globals(self.seed, device=self.device):
                 b = self.after_batch(send(self.do_batch([self.do_item(0) for _ in range(max_n)]), self.device))
-        b = self.one_batch() if b is None else b
+        if b is None:
+            b = self.one_batch()
         rows = self.decode_batch(b, max_n, full=False)
         if not show:
             return b[: self.n_inp], b[self.n_inp :], rows
@@ -582,7 +593,8 @@ class PlannedDL(TfmdDL):
         **options: Any,  # As for `show_batch`
     ) -> Any:
         "Draw targets beside predictions, or each item under its label and the prediction."
-        n_inp, outputs = self.n_inp, tuple(out) if isinstance(out, tuple | list) else (out,)
+        n_inp = self.n_inp
+        outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
         if isinstance(last := list(self.blocks.by_place.values())[-1], Collator):
             outputs = last.shown_predictions(self.named(self.decode(b), max(self.blocks.collators)), outputs)
         elif len(outputs) == len(b) - n_inp:

@@ -58,7 +58,9 @@ class HandedOut:
     "The items of a list, while a user's code has them."
 
     def __init__(self, items: ItemList, collator: Collator) -> None:
-        self.list, self.collator, self.items = items, collator, list(items)
+        self.list = items
+        self.collator = collator
+        self.items = list(items)
         is_sealed = bool(self.items) and _is_sealed(self.items[0])
         self.attributes = [vars(item).copy() for item in self.items] if is_sealed else None
         self.is_reusable = False  # Whether every item has come back as it was

@@ -32,7 +32,9 @@ class _Ahead:
     "Hands out the windows of one pass."
 
     def __init__(self, stream: Stream, windows: list[list[Shard]]) -> None:
-        self.stream, self.windows, self.thread = stream, windows, ThreadPoolExecutor(1, "fastbunch")
+        self.stream = stream
+        self.windows = windows
+        self.thread = ThreadPoolExecutor(1, "fastbunch")
         self.coming: dict[int, Future[Any]] = {}
 
     def _load(self, number: int, like: Any) -> Any:
@@ -121,7 +123,8 @@ class StreamingDL(PlannedDL):
 
     def _bounds(self, windows: list[list[Shard]], n_lanes: int) -> np.ndarray:
         "The predicted first step of each window, followed by the total."
-        n_rows, bs = np.array([self._n_rows(shards) for shards in windows]), self.global_bs // n_lanes
+        n_rows = np.array([self._n_rows(shards) for shards in windows])
+        bs = self.global_bs // n_lanes
         return offsets_of((n_rows // bs if self.drop_last else -(-n_rows // bs)).clip(1))
 
     def __len__(self) -> int:
@@ -133,7 +136,8 @@ class StreamingDL(PlannedDL):
 
     def _window_loader(self, items: Any, number: int, n_lanes: int) -> PlannedDL:
         n_sharing = max(1, self.world_size // n_lanes)
-        bs, rank = self.global_bs // n_lanes // n_sharing, self.rank % n_sharing
+        bs = self.global_bs // n_lanes // n_sharing
+        rank = self.rank % n_sharing
         loader = self.new(with_items(self.dataset, items, 0), bs=bs, rank=rank, world_size=n_sharing)
         loader.salt = (number,)
         if loader.fake_l.num_workers:  # Or each worker would fetch for itself what only a batch asks for
@@ -176,7 +180,9 @@ class StreamingDL(PlannedDL):
 
     def _lanes(self, ahead: _Ahead, advance: bool) -> tuple[_Mark, list[Iterator[_Step]]]:
         "Those of this rank, from the start of the next pass on."
-        mark, step, n_lanes = self._mark, self.start_step, self._n_lanes()
+        mark = self._mark
+        step = self.start_step
+        n_lanes = self._n_lanes()
         if mark.epoch != self.epoch or mark.first_step > step or mark.n_lanes != n_lanes:
             mark = _Mark(self.epoch, n_lanes)
         if n_lanes == 1:
@@ -213,7 +219,8 @@ class StreamingDL(PlannedDL):
                 yield self._latest
                 asked = time.perf_counter()
         self._latest = self._sent = self._steps = ()
-        self._running_at = None if advance else self._running_at
+        if advance:
+            self._running_at = None
 
     def latest_rows(self) -> Rows:
         first, *others = (step.loader.latest_rows() for step in self._steps)

@@ -161,8 +161,9 @@ class TensorTransform(BlockTransform):
         parts = list(batch)
         for positions in self.positions:
             own = {name: parts[at] for name, at in positions.items() if at < len(parts)}
-            for name, changed in function(own).items() if own else ():
-                parts[positions[name]] = changed
+            if own:
+                for name, changed in function(own).items():
+                    parts[positions[name]] = changed
         return tuple(parts)
 
     def __call__(self, batch: Batch, split_idx: int | None = None) -> Batch:

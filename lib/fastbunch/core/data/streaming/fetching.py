@@ -69,7 +69,8 @@ class ShardFolder:
 
     def _copy_of(self, source: str, listed: Listed) -> Store | None:
         key = digest([source, listed["checksum"]])
-        copy, draft = self.copies / f"{key}.npz", self.copies / f".{key}.{listed['size']}.part"
+        copy = self.copies / f"{key}.npz"
+        draft = self.copies / f".{key}.{listed['size']}.part"
         with writing(copy):
             self.copies.mkdir(parents=True, exist_ok=True)
         with self._lock(key):

@@ -88,7 +88,8 @@ class Stream:
             if not weight or not (own := [shard for shard in shards if shard.component == component]):
                 continue
             n_each = min(len(own), max(1, round(weight * size / np.mean([shard.size for shard in own]))))
-            first, end = epoch * n * n_each, (epoch + 1) * n * n_each
+            first = epoch * n * n_each
+            end = (epoch + 1) * n * n_each
             cycles = range(first // len(own), end // len(own) + 1)
             orders = [np.random.default_rng([seed, cycle, 6, component]).permutation(len(own)) for cycle in cycles]
             drawn = np.concatenate(orders)[first % len(own) :][: n * n_each].reshape(n, n_each)
@@ -138,7 +139,8 @@ class Streamed:
         indices = np.flatnonzero(index) if np.asarray(index).dtype == bool else np.asarray(index, np.int64)
         if len(indices) and not -len(self) <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"The list has {len(self):,} items")
-        indices, bounds = indices % len(self), self.stream.bounds
+        indices = indices % len(self)
+        bounds = self.stream.bounds
         numbers, places = np.unique(bounds[1:].searchsorted(indices, "right"), return_inverse=True)
         firsts = offsets_of(np.diff(bounds)[numbers])
         items = self._of(tuple(self.stream.shards[number] for number in numbers))
@@ -180,7 +182,8 @@ def streamed(stream: Stream) -> Any:
 def _as_shards(items: ItemList, shard_size: int) -> list[Shard]:
     from fastbunch.core.data.splits import dataset_splitter  # It stands on this module
 
-    meta, shards = type(items)._merged([items])[0], list[Shard]()
+    meta = type(items)._merged([items])[0]
+    shards: list[Shard] = []
     for side, indices in zip(("train", "val"), dataset_splitter()(items), strict=True):
         part = items[np.random.default_rng(0).permutation(indices)]
         sizes = part.item_bytes()

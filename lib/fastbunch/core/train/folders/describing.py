@@ -55,7 +55,8 @@ class Describer:
     "Describes the parts of one learner, and writes what JSON cannot hold into `folder`."
 
     def __init__(self, folder: Path, model: nn.Module) -> None:
-        self.folder, self.tensors = folder, dict[str, Tensor]()
+        self.folder = folder
+        self.tensors: dict[str, Tensor] = {}
         self.networks, self.tokenizers, self.own = list[Any](), list[Any](), list[str]()
         self.tensor_names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
         self.known: dict[

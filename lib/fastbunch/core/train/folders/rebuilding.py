@@ -54,7 +54,10 @@ class Rebuilder:
     "Rebuilds the parts of the learner in `folder`."
 
     def __init__(self, folder: Path, tensors: dict[str, Tensor], own: Iterable[Any], version: int) -> None:
-        self.folder, self.tensors, self.own, self.version = folder, tensors, _with_parts(own), version
+        self.folder = folder
+        self.tensors = tensors
+        self.own = _with_parts(own)
+        self.version = version
         self.made: dict[Any, Any] = {}  # Objects by their numbers, and the rest by their names in the folder
         self.used: list[Any] = []  # Those of `own` that have been asked for
         self.wanted: list[str] = []  # All that the folder asks for, so that one error can name them
@@ -93,10 +96,8 @@ class Rebuilder:
                 return torch.device("cpu")
             case "$dtype":
                 return _dtypes()[value]
-            case "$union":
-                return reduce(
-                    operator.or_, map(type_called, value), EllipsisType
-                )  # A union cannot be called, unlike a class
+            case "$union":  # A union cannot be called, unlike a class
+                return reduce(operator.or_, map(type_called, value), EllipsisType)
             case "$array":
                 return self.tensors[value].numpy()
             case "$objects":

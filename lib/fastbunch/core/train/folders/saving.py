@@ -85,12 +85,12 @@ def _card(learn: Any, folder: str, own: list[str]) -> str:
     lines = ["---", "library_name: fastbunch", "---", "", f"# {_escaped(folder)}", ""]
     lines += [f"A `{type(learn.model).__name__}` of {n_weights:,} weights, for `{'` and `'.join(blocks)}`.", ""]
     if classes := learn.class_names():
-        more = f" and {len(classes) - 200:,} more" * (len(classes) > 200)
+        more = f" and {len(classes) - 200:,} more" if len(classes) > 200 else ""
         lines += [f"Classes: {', '.join(map(_escaped, classes[:200]))}{more}.", ""]
     if learn.figures:
         rows = [f"| {_escaped(name)} | {value:.4f} |" for name, value in learn.figures.items()]
         lines += ["| On the validation items | |", "|---|---|", *rows, ""]
-    given = f", own=[{', '.join(own)}]" * bool(own)
+    given = f", own=[{', '.join(own)}]" if own else ""
     lines += ["```python", "import fastbunch", "", f'learn = fastbunch.load_pretrained("FOLDER"{given})', "```", ""]
     return "\n".join(lines)
 
@@ -121,7 +121,8 @@ def _earlier_model(folder: Path) -> dict[str, Any]:
 
 def save_folder(learn: Any, folder: Path) -> None:
     "Write `learn`, which is a `BunchLearner`, into `folder`."
-    earlier, card = _earlier_model(folder), folder / "README.md"
+    earlier = _earlier_model(folder)
+    card = folder / "README.md"
     with atomic_folder(folder) as draft, quiet_transformers() if "transformers" in modules else nullcontext():
         described = _described(learn, describe := Describer(draft, learn.model))
         described["own"] = list(dict.fromkeys(describe.own))
@@ -137,5 +138,6 @@ def save_folder(learn: Any, folder: Path) -> None:
             heading["card"] = checksum_of(draft / card.name)
         (draft / LEARNER_FILE).write_text(json.dumps(heading | described, indent=1), encoding="utf-8")
     unused = earlier.get("files", {}).keys() - files.keys()
-    for path in [path for path in folder.rglob("*") if path.relative_to(folder).as_posix() in unused] if unused else ():
-        path.unlink()
+    if unused:
+        for path in [path for path in folder.rglob("*") if path.relative_to(folder).as_posix() in unused]:
+            path.unlink()
