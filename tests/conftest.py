@@ -12,9 +12,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import simdevice
+from fastbunch.core.data import reading
+from fastbunch.core.io.workers import default_workers
 
 plt.switch_backend("Agg")
 torch.set_num_threads(1)  # The models are tiny, and threads only get in each other's way
+os.fsync = lambda descriptor: None  # No test cuts the power
 settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -31,13 +34,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # What has been imported stays, so no collection need look at it
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """What has lasted this long is mostly imported code, so no later collection need look at it."""
+    gc.collect()
+    gc.freeze()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    # Forking pytest takes longer than most tests do, so readers start workers only where that is the point.
+    forks = item.get_closest_marker("workers") or item.get_closest_marker("whole")
+    reading.default_workers = default_workers if forks else lambda: 0
 
 
 @pytest.fixture

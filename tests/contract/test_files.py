@@ -92,6 +92,7 @@ def mutated(data, rng):
     ][rng.integers(5)]
 
 
+@pytest.mark.workers
 def test_mutated_files_give_items_report_entries_or_a_data_error(case, samples):
     rng, outcomes = np.random.default_rng(0), set()
     for folder in samples:

@@ -18,6 +18,7 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
+@pytest.mark.workers
 def test_a_bad_file_is_skipped_under_one_warning_cold_and_warm(case, source):
     bad = case.write_bad(source)
     before = snapshot(source)
@@ -75,6 +76,7 @@ def test_check(case, commands, source, capsys):
     assert f"skipped {bad}: " in capsys.readouterr().out
 
 
+@pytest.mark.workers
 def test_train_then_predict(case, commands, source, capsys):
     for out in ("run", "again"):
         assert (

@@ -96,6 +96,7 @@ def test_losses_are_float32_under_autocast(learn, dtype, monkeypatch):
     assert all(each.grad.isfinite().all() for each in learn.model.parameters() if each.grad is not None)
 
 
+@pytest.mark.whole
 def test_a_compiled_model_trains_and_exports(case, source):
     losses = []
     for is_compiled in (False, True):

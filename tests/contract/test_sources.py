@@ -17,6 +17,7 @@ def moved(source, place, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["zip", "gztar", "url"])
+@pytest.mark.workers
 def test_an_archive_or_a_url_is_a_folder(case, source, dls, tmp_path, place):
     elsewhere, expected = moved(source, place, tmp_path), list(dls.train)
     shutil.rmtree(source)
@@ -29,6 +30,7 @@ def test_a_saved_list_is_a_source_and_keeps_its_checksum(case, source):
     assert case.read("subset.npz").checksum() == subset.checksum() != subset[::-1].checksum()
 
 
+@pytest.mark.workers
 def test_a_prepared_set_needs_no_raw_file(case, commands, source, dls, cache):
     expected = list(dls.train)
     assert main(["prepare", case.name, str(source), "--out", "prepared"]) == 0

@@ -143,6 +143,7 @@ def test_what_would_go_wrong_silently_is_refused_on_every_rank(kind, message):
     assert all(message in error for error in in_processes(misuse, kind, ranks=2)[1])
 
 
+@pytest.mark.whole
 def test_two_torchrun_nodes_with_their_own_files_and_caches(tmp_path):
     flags, port, nodes = ["--epochs", "1", *MusicCase.train_flags], free_port(), []
     for node in ("0", "1"):
@@ -162,6 +163,7 @@ def test_two_torchrun_nodes_with_their_own_files_and_caches(tmp_path):
     assert shared == pytest.approx(alone, rel=1e-2)
 
 
+@pytest.mark.whole
 def test_accelerate_launch():
     script = (
         "import os, core.test_ranks as t; open(os.environ['RANK'], 'w').write(repr(t.fit_line('run', False)['values']))"

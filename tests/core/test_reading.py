@@ -14,6 +14,8 @@ from fastbunch.core.data import store
 from fastbunch.core.io import workers
 from helpers import ROOT, quietly, reasons
 
+pytestmark = pytest.mark.workers
+
 
 @pytest.fixture
 def parsed(tmp_path, monkeypatch):

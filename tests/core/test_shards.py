@@ -23,6 +23,8 @@ from fastbunch.core.data.store import pack
 from fastbunch.core.io import remote
 from helpers import quietly, reasons
 
+pytestmark = pytest.mark.workers
+
 WORDS = [f"word{number}" for number in range(200)]
 
 

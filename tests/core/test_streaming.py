@@ -29,6 +29,8 @@ from processes import in_processes
 from runs import Kill, identical, outcome
 from text.making import tiny
 
+pytestmark = pytest.mark.xdist_group("streaming")
+
 N, N_TOPICS = 2400, 12
 
 

@@ -20,6 +20,8 @@ from fastbunch.core.data.store import Store, pack, write_store
 from fastbunch.core.io import remote
 from fastbunch.text import TextItemList, read_text
 
+pytestmark = pytest.mark.workers
+
 ROWS = [f"The tram number {number} waits." for number in range(5)]
 PASSWORD = "Basic " + base64.b64encode(b"ann:swordfish").decode()
 

@@ -175,7 +175,8 @@ def test_the_whole_schedule_on_a_gpu(tmp_path, model, as_float):
     assert math.isfinite(learn.final_record[1]) and learn.detect(painted(0), threshold=0).names
 
 
-@pytest.mark.parametrize("family", ["rt_detr_v2", pytest.param("d_fine", marks=pytest.mark.whole)])
+@pytest.mark.whole
+@pytest.mark.parametrize("family", ["rt_detr_v2", "d_fine"])
 def test_transformers_models_export_to_onnx(tmp_path, family):
     import onnxruntime
 

@@ -210,6 +210,7 @@ def test_the_worst_images_are_drawn_beside_their_truth(trained):
     plt.close("all")
 
 
+@pytest.mark.whole
 def test_onnxruntime_finds_the_same_objects(trained, tmp_path):
     import onnxruntime
 

@@ -104,6 +104,7 @@ def test_mutated_exports(tmp_path, name):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, of damaged metadata
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "GIF", "WEBP", "BMP", "PPM"])
+@pytest.mark.workers
 def test_mutated_images(tmp_path, kind):
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x112] = 6

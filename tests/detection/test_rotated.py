@@ -110,6 +110,7 @@ def test_the_default_head_learns_every_angle(trained, tta):
         assert (found.masks[0] & item.masks[0]).sum() > 0.5 * (found.masks[0] | item.masks[0]).sum()
 
 
+@pytest.mark.whole
 def test_results_and_onnx_carry_the_angle(trained, tmp_path):
     import onnxruntime
 
