@@ -172,6 +172,19 @@ def test_reading_a_long_line_takes_a_few_times_its_size(tmp_path):
     assert peak < 4.5 * 12_000_000
 
 
+def test_searching_a_token_file_for_copies_holds_no_signature_in_memory(tmp_path):
+    rows = np.random.default_rng(0).integers(1000, size=(40_000, 12))
+    rows[-1, :-1] = rows[0, :-1]
+    np.save(tmp_path / "rows.npy", rows)
+    items = read_text(tmp_path / "rows.npy")
+    read_text(list(rows[[0, -1]])).similar_pairs()  # Loads the kernels
+    tracemalloc.start()
+    pairs = items.similar_pairs()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert pairs.tolist() == [[0, len(rows) - 1]] and peak < 256 * len(rows)
+
+
 def test_a_rewritten_token_file_is_an_error_at_the_next_epoch(tmp_path):
     np.save(tmp_path / "rows.npy", np.arange(5, 205).reshape(20, 10))
     dls = MaskedTextDataBunch.from_source(tmp_path / "rows.npy", tokenizer=train_tokenizer("a", vocab_size=261), bs=4)

@@ -8,7 +8,7 @@ __all__ = ['Features', 'NO_SIGNATURE', 'components', 'signature', 'pairs_by_feat
 # %% ../../../../nbs/api/core/data/12_similar.ipynb #4671f088
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -75,35 +75,35 @@ def signature(features: np.ndarray) -> np.ndarray:
 
 
 def _signatures(features: Features, items: ItemList) -> Iterator[Columns]:
-    yield pack([{"signature": signature(found)} for found in features(items)])
+    records = ({"signature": signature(found)} for found in features(items))
+    while some := list(islice(records, 4096)):
+        yield pack(some)
 
 
 def _shares(hashes: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     chunks = [slice(start, start + 65_536) for start in range(0, max(len(first), 1), 65_536)]
-    return (
-        np.concatenate([np.count_nonzero(hashes[first[each]] == hashes[second[each]], 1) for each in chunks])
-        / _N_HASHES
-    )
+    n_equal = [np.count_nonzero(hashes[first[each]] == hashes[second[each]], 1) for each in chunks]
+    return np.concatenate(n_equal) / _N_HASHES
 
 
 def _without_chains(pairs: np.ndarray, hashes: np.ndarray, least: float) -> np.ndarray:
     "`pairs`, with only the closer links inside any large set whose members are not like one another."
     shares = _shares(hashes, *pairs.T)
-    if len(pairs):
-        for stricter in (0.65, 0.8, 0.9):
-            labels = components(pairs[:, 0], pairs[:, 1], len(hashes))
-            sizes, members = np.bincount(labels), np.unique(pairs)
-            firsts = np.unique(labels, return_index=True)[1]
-            likeness = (
-                np.bincount(labels[members], _shares(hashes, members, firsts[labels[members]]), len(sizes)) / sizes
-            )
-            is_chain = (sizes > max(len(hashes) / 100, 8)) & (likeness < 0.6 * least)
-            is_most = sizes > max(len(hashes) / 2, 8)
-            needed = np.select([is_most, is_chain], [0.9, stricter], 0)
-            is_kept = shares >= needed[labels[pairs[:, 0]]]
-            if is_kept.all() and not is_chain.any():
-                break
-            pairs, shares = pairs[is_kept], shares[is_kept]
+    if not len(pairs):
+        return pairs
+    for stricter in (0.65, 0.8, 0.9):
+        labels = components(pairs[:, 0], pairs[:, 1], len(hashes))
+        sizes, members = np.bincount(labels), np.unique(pairs)
+        firsts = np.unique(labels, return_index=True)[1]
+        with_first = _shares(hashes, members, firsts[labels[members]])
+        likeness = np.bincount(labels[members], with_first, len(sizes)) / sizes
+        is_chain = (sizes > max(len(hashes) / 100, 8)) & (likeness < 0.6 * least)
+        is_most = sizes > max(len(hashes) / 2, 8)
+        needed = np.select([is_most, is_chain], [0.9, stricter], 0)
+        is_kept = shares >= needed[labels[pairs[:, 0]]]
+        if is_kept.all() and not is_chain.any():
+            break
+        pairs, shares = pairs[is_kept], shares[is_kept]
     return pairs
 
 
@@ -114,11 +114,12 @@ def pairs_by_features(items: ItemList, key: object, features: Features, least: f
     hashes, starts, counts = items.column("signature")
     if len(rich := np.flatnonzero(counts)) < 2:
         return np.empty((0, 2), np.int64)
-    hashes = hashes[starts[rich]]  # (items, 128), so that four places of it are one 64-bit band
-    bands = [
-        *hashes.view(np.uint64).T,
-        *(hashes.view(np.uint32).T if least < 0.5 else ()),
-    ]  # Loose matches need narrow ones
+    rows = starts[rich]
+    is_whole = (np.diff(rows) == 1).all()  # Then the mapped file serves, and nothing is copied
+    hashes = hashes[rows[0] : rows[-1] + 1] if is_whole else hashes[rows]  # (items, 128)
+    bands = list(hashes.view(np.uint64).T)  # Four places each
+    if least < 0.5:
+        bands += list(hashes.view(np.uint32).T)  # Loose matches need narrow ones
     pairs = _pairs(bands, lambda a, b: _shares(hashes, a, b) >= least, reach=2)
     return rich[_without_chains(pairs, hashes, least)]
 
