@@ -72,9 +72,13 @@ def _is_documentation(name: str) -> bool:
     return bool(_DOCUMENTATION.fullmatch(os.path.basename(name)))
 
 
+_LISTS = tuple(suffix + packed for suffix in (".csv", ".tsv", ".jsonl", ".parquet") for packed in ("", *COMPRESSED))
+_JSON = tuple(".json" + packed for packed in ("", *COMPRESSED))
+
+
 def _may_list_files(name: str) -> bool:
-    suffix = suffix_of(name)
-    return suffix in (".csv", ".tsv", ".jsonl", ".parquet") or (suffix == ".json" and _is_called_metadata(name))
+    name = name.lower()
+    return name.endswith(_LISTS) or (name.endswith(_JSON) and _is_called_metadata(name))
 
 
 def _is_called_metadata(name: str) -> bool:
@@ -212,6 +216,15 @@ def _root(names: list[str], context: ReadContext) -> str:
     return start[: max(start.rfind("/"), start.rfind(os.sep)) + 1]
 
 
+def _with_splits(sources: list[Source], given: list[Source]) -> list[Source]:
+    "`sources`, each with the split that its path names below those that were `given`."
+    names = list(dict.fromkeys(source.name for source in given if source.data is None))
+    n_shared = len(_root(names, given[0].context)) if names else 0
+    below = [source.name[n_shared:] if source.data is None and not source.is_found else "" for source in sources]
+    pairs = zip(sources, splits_of_paths(below), strict=True)
+    return [replace(source, split=split) if split and not source.split else source for source, split in pairs]
+
+
 def _with_stamp(source: Source, status: Status | None) -> list[Found]:
     if status is None and (not hasattr(source.data, "_fingerprint") or has_transform(source.data)):
         return [Found(source)]
@@ -231,35 +244,21 @@ def find_sources(given: list[Source], wanted: Wanted, report: Report, metadata: 
     listed = [source for source in given if not any(source is table.source for table in tables)]
     listed += [source for table in tables for source in _listed_files(table)]
     own = Report()
-    unique = {
-        (source.name, source.part, source.context.links.get(source.name)) if source.data is None else number: (
-            source,
-            status,
-        )
-        for number, (source, status) in enumerate(_files(listed, wanted, own, beside))
-    }
+    unique: dict[object, tuple[Source, Status | None]] = {}
+    for number, (source, status) in enumerate(_files(listed, wanted, own, beside)):
+        place = source.name, source.part, source.context.links.get(source.name)
+        unique[place if source.data is None else number] = source, status
+
     if unique and metadata is not False and not any(source.is_found for source in given):
         named = None if metadata is None else as_source(metadata, context=given[0].context)
         files = [source.name for source, _ in unique.values() if source.data is None]
         tables += tables_about(files, beside, named, wanted.data_columns)
     used = {table.source.name for table in tables}
-    unique = {key: each for key, each in unique.items() if each[0].name not in used}
     report.extend(Report([entry for entry in own.skipped if entry.source not in used], own.repaired))
-    given = listed
-    names = list(dict.fromkeys(source.name for source in given if source.data is None))
-    n_shared = len(_root(names, given[0].context)) if names else 0
-    below = [
-        source.name[n_shared:] if source.data is None and not source.is_found else "" for source, _ in unique.values()
-    ]
-    splits = splits_of_paths(below)
-    sources = [
-        replace(source, split=split) if split and not source.split else source
-        for (source, _), split in zip(unique.values(), splits, strict=True)
-    ]
+
+    sources = [source for source, _ in unique.values() if source.name not in used]
+    statuses = [status for source, status in unique.values() if source.name not in used]
+    sources = _with_splits(sources, listed)
     if tables:
         sources = with_rows(sources, tables, Files([each.name for each in sources], by_stem=True), report)
-    return [
-        found
-        for source, (_, status) in zip(sources, unique.values(), strict=True)
-        for found in _with_stamp(source, status)
-    ]
+    return [found for source, status in zip(sources, statuses, strict=True) for found in _with_stamp(source, status)]
