@@ -84,6 +84,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastbunch/core/data/finding.py'),
                                              'fastbunch.core.data.finding._status': ( 'api/core/data/finding.html#_status',
                                                                                       'fastbunch/core/data/finding.py'),
+                                             'fastbunch.core.data.finding._with_splits': ( 'api/core/data/finding.html#_with_splits',
+                                                                                           'fastbunch/core/data/finding.py'),
                                              'fastbunch.core.data.finding._with_stamp': ( 'api/core/data/finding.html#_with_stamp',
                                                                                           'fastbunch/core/data/finding.py'),
                                              'fastbunch.core.data.finding.find_sources': ( 'api/core/data/finding.html#find_sources',
