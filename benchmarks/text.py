@@ -22,7 +22,7 @@ PRETRAINED = "distilbert/distilbert-base-uncased"
 
 
 def prepare(data: Path, scratch: Path) -> TextItemList:
-    return read_text([data / "text" / name for name in ("alice29.txt", "plrabn12.txt", "lcet10.txt")])
+    return read_text([data / "text" / name for name in ("alice29.txt", "plrabn12.txt", "lcet10.txt")], unit="paragraph")
 
 
 def speed(items: TextItemList, device: str, rounds: int) -> list[bool]:
@@ -36,6 +36,7 @@ def speed(items: TextItemList, device: str, rounds: int) -> list[bool]:
     return [
         *_masking(rows[:BS], tokenizer, rounds),
         *_batches(dls, rows[: 8 * BS], device, rounds),
+        *_short_documents(repeated, dls, rounds),
         *_isolated(repeated, dls, rounds),
         *_item_transform(items, tokenizer, device, rounds),
         *_step(items, tokenizer, device, rounds),
@@ -71,6 +72,18 @@ def _batches(dls: MaskedTextDataBunch, rows: torch.Tensor, device: str, rounds: 
     }
     targets = {"DataCollatorForLanguageModeling": 30}
     return compare(f"Batches of {BS}×{BLOCK_SIZE}", "tokens", contenders, targets, rounds)
+
+
+def _short_documents(items: TextItemList, paragraphs: MaskedTextDataBunch, rounds: int) -> list[bool]:
+    """Each document costs a little, whatever its length."""
+    lines = [line for text in items.texts() for line in text.splitlines()]
+    options = {"tokenizer": paragraphs.tokenizer, "bs": BS, "block_size": BLOCK_SIZE, "device": paragraphs.device}
+    dls = MaskedTextDataBunch.from_source(lines, valid_pct=0, **options)
+    contenders = {
+        "a document for each line": lambda: count_elements(dls.train),
+        "a document for each paragraph": lambda: count_elements(paragraphs.train),
+    }
+    return compare("The same from short documents", "tokens", contenders, {}, rounds)
 
 
 def _isolated(items: TextItemList, plain: MaskedTextDataBunch, rounds: int) -> list[bool]:
