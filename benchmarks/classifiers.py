@@ -101,7 +101,7 @@ def languages(data: Path) -> tuple[Any, nn.Module]:
 
 
 def prepare(data: Path, scratch: Path) -> tuple[Path, Path]:
-    return data, music.prepare(data, scratch)
+    return data, music.prepare(data, scratch) / "nottingham"
 
 
 def speed(paths: tuple[Path, Path], device: str, rounds: int) -> list[bool]:
